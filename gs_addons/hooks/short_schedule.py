@@ -37,11 +37,11 @@ class ShortSchedule(Hook):
     length: float = 0.2
     position: float = 1.1
     position_decay: float = 0.02
-    size: float = 3.0
+    size: float = 1.0
     rotation: float = 6.0
     opacity: float = 2.0
     color: float = 2.0
-    view_dependent_color: float = 12.0
+    view_dependent_color: float = 2.0
     hold: float = 0.7
     end: float = 0.15
 
