@@ -71,7 +71,7 @@ class TrainerHarness:
             ga.ops.photometric_loss(rendered.image, target).backward()
             self.addons.after_backward(iteration, view, rendered.image, target)
             with torch.no_grad():
-                model.add_densification_stats(rendered.screen_gradient(), rendered.visible)
+                model.add_densification_stats(rendered.screen_points, rendered.radii)
                 if iteration % self.schedule.interval == 0:
                     model.densify_and_prune(2e-4, False)
             model.optimizer.step()

@@ -10,7 +10,6 @@ import gs_addons
 from gs_addons import kernels, patches
 from gs_addons.ops.backend import BACKEND_VARIABLE
 from gs_addons.report.fingerprints import hash_files
-from gs_addons.trainer.rendering import find_gpu_rasterizer
 
 # In a checkout, kernels/ and patches/ are outside the package directory.
 SOURCE_DIRECTORIES = [Path(package.__file__).parent for package in (gs_addons, kernels, patches)]
@@ -19,11 +18,10 @@ SOURCE_SUFFIXES = ".py", ".cu", ".cuh", ".ptx"
 
 
 def build_cache_key(device, *settings):
-    """Hash `settings` with the sources, the hardware, the library versions, the rasterizer and the backend."""
+    """Hash `settings` with the sources, the hardware, the library versions and the backend."""
     source_digests = [
         hash_files(directory, (path for path in directory.rglob("*") if path.suffix in SOURCE_SUFFIXES))
         for directory in SOURCE_DIRECTORIES
     ]
-    rasterizer = find_gpu_rasterizer() if device.type == "cuda" else None
-    key = source_digests, describe_machine(device), rasterizer, os.environ.get(BACKEND_VARIABLE), settings
+    key = source_digests, describe_machine(device), os.environ.get(BACKEND_VARIABLE), settings
     return hashlib.sha256(repr(key).encode()).hexdigest()[:12]

@@ -35,7 +35,7 @@ def run_training(options):
         ga.ops.photometric_loss(image, gt_image).backward()
         with torch.no_grad():
             if iteration < options.densify_until_iter:
-                model.add_densification_stats(result["rendered"].screen_gradient(), result["rendered"].visible)
+                model.add_densification_stats(result["rendered"].screen_points, result["rendered"].radii)
                 if iteration % options.densification_interval == 0:
                     model.densify_and_prune(1.0, False)
             model.optimizer.step()

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py SCENE [--device cuda] [--only blur,noise]
 
-SCENE is trained briefly to get realistic blur maps. A GPU run needs CuPy, and gsplat or diff-gaussian-rasterization.
+SCENE is trained briefly to get realistic blur maps. A GPU run needs CuPy. Peers are timed if they are installed.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import iterations
 import launches
 import operations
 import pruning
+import rasterization
 import reporting
 from timing import describe_machine, print_table
 
@@ -21,6 +22,7 @@ from gs_addons.trainer.rendering import choose_device
 
 BENCHMARKS = {  # the keys are the values of --only
     "launches": launches.benchmark_launches,
+    "rasterizer": rasterization.benchmark_rasterizer,
     "blur": operations.benchmark_blur,
     "loss": operations.benchmark_loss,
     "noise": operations.benchmark_noise,
@@ -39,13 +41,18 @@ BENCHMARKS = {  # the keys are the values of --only
 # Upper bounds on an H100, at 1256×828 and 3 million Gaussians.
 TARGETS = {
     "Python launch overhead, µs": 60,  # on any CPU
+    **{
+        f"rasterizer, {case}, time relative to Faster-GS": 0.5
+        for case in ("trained", "initial", "small", "4K", "large")
+    },
+    "built-in trainer, fast, s": 12,  # on garden
     "blur, trained maps, kernel time relative to direct CUDA": 0.5,
     "blur, trained maps, ms": 0.2,
     "blur, σ = 20, ms": 3,
     "PyTorch fallback, trained maps, ms": 10,
     "PyTorch fallback, trained maps, MB": 500,
     "loss, time relative to fused-ssim": 1,
-    "sharp, fraction of iteration time": 0.05,
+    "sharp, fraction of iteration time": 0.03,
     "MomentumSGLD step, ms": 0.14,
     "Fisher pass, time relative to a plain pass": 1.2,
     **{f"{edit}, {cost} relative to baseline": 1 for edit in ("prune", "split") for cost in ("time", "memory")},

@@ -1,4 +1,4 @@
-"""The split criterion of AbsGS (Ye et al., ACM MM 2024), for a trainer whose rasterizer has the absolute gradient.
+"""The split criterion of AbsGS (Ye et al., ACM MM 2024), on gs_addons' rasterizer or one with that gradient.
 
 From this directory: gs-addons run TRAIN.py -s SCENE --addons abs_gs:AbsoluteGradientSelector
 """
@@ -18,8 +18,7 @@ class AbsoluteGradientSelector(ga.Hook):
     min_scale: float = 0.001  # as a fraction of the scene extent; smaller Gaussians keep the signed criterion
 
     def setup(self, run):
-        if run.absolute_gradient is None:
-            raise ga.AddonsError("AbsoluteGradientSelector needs a trainer with an absolute screen gradient")
+        run.require(self, absolute_gradient=True)
 
     def select(self, run, candidates):
         is_large = run.primitives.scales.amax(1) > self.min_scale * run.extent

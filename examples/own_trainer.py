@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import gs_addons as ga
-from gs_addons.cpu.rasterizer import GaussianRasterizationSettings, GaussianRasterizer
+from gs_addons.rasterizer import GaussianRasterizationSettings, GaussianRasterizer
 from gs_addons.trainer.demo import demo_scene
 
 ITERATIONS = 400
@@ -34,7 +34,7 @@ class GaussianModel:
         )  # fmt: skip
         params = self.params
         means_2d = torch.zeros_like(params["xyz"], requires_grad=True)
-        image, radii = GaussianRasterizer(settings)(
+        image, radii, _ = GaussianRasterizer(settings)(
             means3D=params["xyz"], means2D=means_2d, shs=params["f_dc"], opacities=params["opacity"].sigmoid(),
             scales=params["scaling"].exp(), rotations=F.normalize(params["rotation"]),
         )  # fmt: skip

@@ -1,6 +1,6 @@
 """The launcher of adam.cu."""
 
-from typing import Tuple
+from typing import Optional, Tuple
 
 from torch import Tensor
 
@@ -17,8 +17,13 @@ def apply_adam_step(
     lr: float,
     betas: Tuple[float, float],
     eps: float,
+    row_mask: Optional[Tensor] = None,
 ) -> None:
     count, (beta1, beta2) = parameter.numel(), betas
     factors = 1 - beta1, 1 - beta2, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, eps
     grid = count_blocks(count, ELEMENTWISE_BLOCK_SIZE * ADAM_ITEMS), 1
-    launch_kernel("adam", "adam_update", grid, parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count)
+    arguments = parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count
+    if row_mask is None:
+        launch_kernel("adam", "adam_update", grid, *arguments)
+    else:
+        launch_kernel("adam", "adam_update_rows", grid, *arguments, row_mask, count // max(1, row_mask.shape[0]))

@@ -16,3 +16,18 @@ GATE_STEEPNESS = 100.0
 
 ELEMENTWISE_BLOCK_SIZE = 256  # threads per block of the elementwise kernels
 ADAM_ITEMS = 4  # elements per thread of the Adam kernel
+
+# The rasterizer. Its CPU back end reads these too.
+NEAR_PLANE = 0.2
+FRUSTUM_MARGIN = 1.3  # the projection is linearized at most this far out, relative to the image border
+DILATION = 0.3  # px², added to the 2D covariance
+MIN_COMPENSATION = 2.5e-5  # the lower bound of the squared antialiasing factor on opacity
+MAX_ALPHA, MIN_TRANSMITTANCE = 0.99, 1e-4
+TILE_SIZE = 16  # a splat is clipped to the tiles that its 3σ square overlaps
+ROW_BITS = 27  # of a sort key
+MAX_KEY_COUNT = 2**31 - 2**16  # (Gaussian, tile) pairs in one view
+COUNTER_STRIDE = 8  # one 32-byte sector per tile counter, to spread the atomics
+SUM_COUNT, GENERAL_SUM_COUNT = 9, 11  # the columns of blending.cu's gradient sums
+DEPTH_SUM, ABSOLUTE_SUM = 9, 10
+
+NEIGHBOR_COUNT = 3

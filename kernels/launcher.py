@@ -4,7 +4,7 @@ import re
 import struct
 from ctypes import c_void_p
 from pathlib import Path
-from typing import Dict, NamedTuple, Tuple, Union
+from typing import Any, Dict, NamedTuple, Sequence, Tuple, Union
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ MAX_ELEMENTS = 2**31 - 2**16  # kernels use 32-bit indices, up to one tile past 
 MAX_GRID_Y = 65_535  # CUDA's limit on gridDim.y
 
 _STRUCT_FORMATS = {"u64": "Q", "u32": "i", "f32": "f"}
+Argument = Union[Tensor, float, None]
 
 
 class _Kernel(NamedTuple):
@@ -29,21 +30,44 @@ class _Kernel(NamedTuple):
 LOADED_KERNELS: Dict[Tuple[str, int], Dict[str, _Kernel]] = {}  # keyed by (source, device ordinal), then by kernel name
 
 
-def launch_kernel(source: str, name: str, grid: Tuple[int, int], *arguments: Union[Tensor, float, None]) -> None:
-    """Enqueue the kernel `name` of `source`.cu on the current stream of the first argument's device.
+class Launcher:
+    """Enqueues kernels on the stream that is current on `device` at its construction. It validates no tensor.
 
     Tensors are passed as pointers and None as a null pointer. Scalar types and the block size are read from the PTX.
     """
+
+    def __init__(self, device: torch.device) -> None:
+        self._ordinal, self._stream = get_ordinal_and_stream(device)
+
+    def launch_blocks(self, source: str, name: str, grid: Tuple[int, int], *arguments: Argument) -> None:
+        """Launch the kernel `name` of `source`.cu."""
+        self._launch(self._get_kernel(source, name), grid, arguments)
+
+    def launch_rows(self, source: str, name: str, row_count: int, *arguments: Argument) -> None:
+        """Launch a thread for each row, and at least one block."""
+        kernel = self._get_kernel(source, name)
+        self._launch(kernel, (count_blocks(row_count, kernel.block_size) or 1, 1), arguments)
+
+    def _get_kernel(self, source: str, name: str) -> _Kernel:
+        if (source, self._ordinal) not in LOADED_KERNELS:
+            LOADED_KERNELS[source, self._ordinal] = _load_kernels(source, self._ordinal)
+        return LOADED_KERNELS[source, self._ordinal][name]
+
+    def _launch(self, kernel: _Kernel, grid: Tuple[int, int], arguments: Sequence[Any]) -> None:
+        values = [0 if a is None else a if isinstance(a, (int, float)) else a.data_ptr() for a in arguments]
+        kernel.context.launch_kernel(
+            kernel.function, grid, kernel.block_size, self._stream, kernel.layout.pack(*values)
+        )
+
+
+def launch_kernel(source: str, name: str, grid: Tuple[int, int], *arguments: Argument) -> None:
+    """Validate the tensors, and launch on the first argument's device."""
     device = arguments[0].device  # type: ignore[union-attr]
-    values = [_get_pointer(a, device, name) if isinstance(a, Tensor) else 0 if a is None else a for a in arguments]
+    values = [_get_pointer(a, device, name) if isinstance(a, Tensor) else a for a in arguments]
     if grid[1] > MAX_GRID_Y:
         raise AddonsError(f"the kernel {name} received too many channels; pass at most {MAX_GRID_Y:,} at a time")
     if grid[0]:
-        ordinal, stream = get_ordinal_and_stream(device)
-        if (source, ordinal) not in LOADED_KERNELS:
-            LOADED_KERNELS[source, ordinal] = _load_kernels(source, ordinal)
-        context, function, block_size, layout = LOADED_KERNELS[source, ordinal][name]
-        context.launch_kernel(function, grid, block_size, stream, layout.pack(*values))
+        Launcher(device).launch_blocks(source, name, grid, *values)
 
 
 def count_blocks(size: int, block_size: int) -> int:

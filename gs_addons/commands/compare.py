@@ -24,7 +24,7 @@ from ..report.results import Results, collect_results
 from ..report.runs import FinishedRun, read_run
 from ..report.scheduler import Job, run_jobs
 from ..report.variants import BASELINE_NAME, COUNT_NAMES, Variant, parse_variants
-from ..trainer.rendering import choose_device, require_device
+from ..trainer.rendering import resolve_device_name
 from .training_options import add_training_options, read_settings
 
 
@@ -111,13 +111,9 @@ def _read_variants(arguments: Namespace) -> List[Variant]:
 
 def _choose_devices(arguments: Namespace) -> List[str]:
     """Return one device name per worker."""
-    name = arguments.device
-    if arguments.trainer:  # which has its own rasterizer
-        if name == "auto" and not torch.cuda.is_available():
-            logger.warning("training with CPU emulation, because this environment's torch finds no GPU")
-        name = require_device(("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name)
-    else:
-        name = str(choose_device(name))
+    name = resolve_device_name(arguments.device)
+    if arguments.trainer and arguments.device == "auto" and name == "cpu":
+        logger.warning("training with CPU emulation, because this environment's torch finds no GPU")
     names = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name == "cuda" else [name]
     worker_count = len(names) if arguments.workers is None else arguments.workers
     require_number("--workers", worker_count, 1, integer=True)

@@ -15,6 +15,7 @@ from ..common.errors import AddonsError, require, require_number
 from ..common.log import logger
 from ..common.seeding import offset_seeds
 from ..engine.run_record import DEGRADED_EXIT_STATUS, finished_statuses
+from ..extensions import supply_extensions
 from ..patched import FLAGS
 from ..patching.anchors import BACKWARD_CALL
 from ..patching.patch import MARKER, apply_patch, format_manual_instructions
@@ -84,6 +85,7 @@ def _run_as_main(script: Path, contents: bytes, arguments: List[str]) -> int:
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     finished_statuses.clear()
+    supply_extensions(script)
     try:
         exec(compile(_parse_with_original_lines(script, contents), name, "exec", dont_inherit=True), vars(module))
     except SystemExit as script_exit:

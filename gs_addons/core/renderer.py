@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from typing import Any, Callable, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
+from typing import Any, Callable, ContextManager, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,8 @@ from ..common.distributed import preserve_rng_state
 from ..common.errors import AddonsError, require
 from ..ops.geometry import SH_DC
 from ..ops.photometric import photometric_error
+from ..rasterizer.function import find_raster_pass
+from ..rasterizer.raster_pass import RasterPass
 from .depth import DepthMap
 from .model import RenderableModel, convert_to_dense
 
@@ -86,6 +88,8 @@ class Renderer:
         self._paint = paint or model.painter(self.render)
         self.views, self._view_source = _copy_views(views), views
         self._black_background: Optional[bool] = None
+        self.current_frame: Any = None  # the trainer's view and render, while the model is unchanged
+        self.reuses_passes = False  # set once a pass of gs_addons' rasterizer has matched `_render_colors`
 
     @property
     def device(self) -> torch.device:
@@ -185,9 +189,10 @@ class Renderer:
         Yields that map [H,W] and a function that accumulates any map onto the Gaussians with the same weights.
         Up to three channels share one pass: `values` [N,C] yield [C,H,W], and maps [C,H,W] accumulate to [N,C].
         """
-        background = self._render_background(view)
         colors = F.pad(values, (0, 3 - values.shape[1])) if values.dim() == 2 else values[:, None].repeat(1, 3)
-        with self._render_colors(view, colors) as (image, compute_color_gradient):
+        raster_pass = self._find_pass(view)
+        background = None if raster_pass else self._render_background(view)
+        with self._blend_colors(view, colors, raster_pass) as (image, compute_color_gradient):
 
             def gather_pixels(pixels: Tensor) -> Tensor:
                 grad_output = torch.zeros_like(image)
@@ -219,7 +224,7 @@ class Renderer:
         """
         # The sum does not depend on the colors or the background, so the background is not rendered.
         gray = torch.full((self._model.count, 3), 0.5, device=self.device)
-        with self._render_colors(frame.view, gray) as (painted, compute_color_gradient):
+        with self._blend_colors(frame.view, gray, self._find_pass(frame.view)) as (painted, compute_color_gradient):
             _, image, target, mask = frame.resize_images(painted.shape[1:])
             grad_output = torch.zeros_like(painted)
             if dssim_weight:
@@ -228,6 +233,21 @@ class Renderer:
                 errors = (image - target).abs_().mean(0)
                 grad_output[0] = errors if mask is None else errors.masked_fill_(~mask, 0)
             return compute_color_gradient(grad_output)[:, 0]
+
+    def _find_pass(self, view: Any) -> Optional[RasterPass]:
+        """Return the sorted splats of `view` if gs_addons' rasterizer renders it. The current view needs no render."""
+        if not self.reuses_passes:
+            return None
+        if self.current_frame and view is self.current_frame[0]:
+            return find_raster_pass(self.current_frame[1], self._model.count)
+        with torch.enable_grad():
+            return find_raster_pass(self.render(view), self._model.count)
+
+    def _blend_colors(self, view: Any, colors: Tensor, raster_pass: Optional[RasterPass]) -> ContextManager[Any]:
+        if raster_pass is None:
+            return self._render_colors(view, colors)
+        image = raster_pass.blend_values(colors.float())
+        return contextlib.nullcontext((image, lambda maps: raster_pass.sum_pixels(maps).nan_to_num(0, 0, 0)))
 
     @contextlib.contextmanager
     def _render_colors(self, view: Any, colors: Tensor) -> Iterator[Tuple[Tensor, Callable[[Tensor], Tensor]]]:

@@ -81,7 +81,10 @@ class Run:
 
     @property
     def absolute_gradient(self) -> Optional[Tensor]:
-        """[N], the mean absolute screen gradient (NDC) at the latest densification. None if the trainer has none."""
+        """[N], the mean absolute screen gradient (NDC) at the latest densification.
+
+        It is None if the trainer has none, unless a hook passes `absolute_gradient=True` to `require`.
+        """
         if ABSOLUTE_GRADIENT_KEY not in self.rows:
             return None
         return self.rows[ABSOLUTE_GRADIENT_KEY]
@@ -147,6 +150,7 @@ class Run:
         frames: bool = False,
         gradients: bool = False,
         paint: bool = False,
+        absolute_gradient: bool = False,
     ) -> None:
         """Declare a hook's requirements in `setup`. Raises an `AddonsError` that names every missing argument."""
         name, renderer = get_hook_name(hook), self.renderer
@@ -154,6 +158,7 @@ class Run:
             raise AddonsError(f"{name} renders other views, but {renderer.views.cause}. The presets still work")
         assumptions = ["render"] * (render or frames or paint) + ["paint"] * (frames or paint)
         self._state.required_assumptions.setdefault(name, set()).update(assumptions)
+        self._state.absolute_gradient_readers += [name] * absolute_gradient
         renders_frames = frames and not self._state.reports_frames
         is_missing = {
             "render=": (render or renders_frames) and not renderer.can_render,

@@ -1,7 +1,7 @@
 """The mutable state of a run. The engine writes it, and hooks read it through `Run`."""
 
 from dataclasses import dataclass, field
-from typing import Any, Dict, Optional, Set, Tuple
+from typing import Any, Dict, List, Optional, Set, Tuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,7 @@ class TrainingState:
     has_screen_gradients: bool = True
     noise_lr: Optional[float] = None
     required_assumptions: Dict[str, Set[str]] = field(default_factory=dict)  # by hook name
+    absolute_gradient_readers: List[str] = field(default_factory=list)  # hook names
     failed_assumptions: Set[str] = field(default_factory=set)
     # The current iteration.
     iteration: int = 0

@@ -1,1 +1,1 @@
-"""CPU rasterizer with the interface of diff_gaussian_rasterization. Requires the `train` extra."""
+"""The import path of the rasterizer in examples/own_trainer.py of earlier releases."""

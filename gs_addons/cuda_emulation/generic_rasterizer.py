@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import sys
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any, Callable, Dict, Iterator, List, Sequence, Tuple
 
 import torch
@@ -13,10 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..common.log import logger
-from ..cpu.rasterize import RasterOptions, rasterize_gaussians
-from ..cpu.rasterizer import GaussianRasterizationSettings, GaussianRasterizer
-from .call_sites import OutputTarget, find_output_targets
-from .contracts import INPUTS, SparseGaussianAdam, require_float32
+from ..patching.call_sites import OutputTarget, find_output_targets
+from ..rasterizer import GaussianRasterizer
+from ..rasterizer.function import rasterize_gaussians
+from ..rasterizer.inputs import RasterOptions
+from ..rasterizer.variants import INPUTS
+from .contracts import SparseGaussianAdam, require_float32
 
 _IMAGE_PATTERN = re.compile(r"image|img|picture|color|render$")
 _PER_PIXEL_PATTERN = re.compile(r"^render|image|img|map|(depth|alpha|normal|opacity|opac|feature|feats)$")
@@ -48,7 +50,7 @@ def build_generic_members(image_channels: int) -> Dict[str, Any]:
 
     return {
         "GaussianRasterizer": GenericRasterizer,
-        "GaussianRasterizationSettings": GaussianRasterizationSettings,
+        "GaussianRasterizationSettings": SimpleNamespace,
         "SparseGaussianAdam": SparseGaussianAdam,
     }
 
@@ -70,7 +72,8 @@ class _Outputs:
         if not hasattr(settings, "bg"):  # some forks pass a background image as an input instead
             settings.bg = next((t[:3, 0, 0].detach() for name, t in extras.items() if "bg" in name), torch.zeros(3))
         absolute = hasattr(settings, "kernel_size") or any(screen.shape[1] > 3 for screen in screens)
-        self._raster = rasterize_gaussians(settings, RasterOptions(coverage=True, absolute_gradient=absolute), **inputs)
+        options = RasterOptions(counts_pixels=True, has_absolute_gradient=absolute, is_opaque=True)
+        self._raster = rasterize_gaussians(settings, options, **inputs)
         # The fork may read the gradients of its additional inputs, so connect them to the graph.
         image = sum((0 * tensor.sum() for tensor in extras.values() if tensor.requires_grad), self._raster.image)
         self._image = F.pad(image, (0, 0, 0, 0, 0, image_channels - 3), value=1.0)
@@ -97,7 +100,7 @@ class _Outputs:
         """Return ones for a per-pixel output, else pixel coverage, so that densifying by that score still works."""
         name, features = target.name.lower(), self._features
         if not _PER_PIXEL_PATTERN.search(name):
-            return self._raster.coverage[:, 0].clone()
+            return self._raster.pixel_counts[:, 0].clone()
         default_count = 1 if _ONE_CHANNEL_PATTERN.search(name) or not features else features[0].shape[-1]
         channel_count = 3 if _THREE_CHANNEL_PATTERN.search(name) else default_count
         return torch.ones(max(channel_count, target.channels), *self._raster.image.shape[1:])

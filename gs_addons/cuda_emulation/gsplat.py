@@ -14,14 +14,13 @@ from torch import Tensor
 
 from ..common.distributed import DistributedContext
 from ..common.errors import require
-from ..cpu.binning import MIN_ALPHA
-from ..cpu.covariance import Covariance
-from ..cpu.harmonics import SphericalHarmonics
-from ..cpu.jit import sync_thread_count
-from ..cpu.projection import INVERSE_DEPTH, NEAR_PLANE, SPLAT_SIZE, Projection
-from ..cpu.rasterize import Blend, RasterOptions, build_camera_parameters
-from ..cpu.rasterizer import GaussianRasterizationSettings
+from ..kernels.constants import NEAR_PLANE
 from ..ops.geometry import compute_projection_matrix, divide_gaussians
+from ..rasterizer import GaussianRasterizationSettings
+from ..rasterizer.cpu.binning import MIN_ALPHA
+from ..rasterizer.cpu.cpu_pass import compute_radii
+from ..rasterizer.function import rasterize_gaussians
+from ..rasterizer.inputs import Gaussians, RasterOptions, build_camera
 from .contracts import require_float32
 
 _UNSUPPORTED_OPTIONS = "with_ut", "with_eval3d", "covars"
@@ -60,31 +59,31 @@ def rasterization(
     require(not (absgrad and distributed), "gsplat does not support absgrad with distributed=True")
     has_shared_colors = colors.dim() == (2 if sh_degree is None else 3)
     require(has_shared_colors or not distributed, "gsplat does not support per-camera colors with distributed=True")
-    sync_thread_count()
     ranks = DistributedContext("sharded" if distributed else "independent", means.device)
     local_indices = range(ranks.rank * len(Ks), (ranks.rank + 1) * len(Ks))
     z_scale = NEAR_PLANE / near_plane  # NEAR_PLANE is fixed, so scale depths to match `near_plane`
     poses, intrinsics = ranks.gather_shards(viewmats.detach()), ranks.gather_shards(Ks.detach())
-    cameras = [_build_settings(pose, K, width, height, z_scale, rasterize_mode) for pose, K in zip(poses, intrinsics)]
-    covariances = Covariance.apply(scales, F.normalize(quats))
-    projected = [Projection.apply(means, covariances, opacities, build_camera_parameters(camera)) for camera in cameras]
-    splats, radii = (torch.stack(parts) for parts in zip(*projected))
+    camera_options = width, height, z_scale, rasterize_mode, sh_degree or 0
+    cameras, quats = (
+        [_build_settings(pose, K, *camera_options) for pose, K in zip(poses, intrinsics)],
+        F.normalize(quats),
+    )
+    geometry = Gaussians(means, None, scales, quats, opacities.contiguous(), None, None, None)
+    radii = torch.stack([compute_radii(geometry, build_camera(camera, means.device, False)) for camera in cameras])
     if _is_newer_than_1_4():
         radii = radii * (opacities >= MIN_ALPHA)
     require(
         not distributed or (radii.any() if packed else radii.numel()),
         "gsplat fails on a rank that has no Gaussians or, with packed=True, no visible Gaussians",
     )
-    if sh_degree is not None:
-        bands = colors[:, :1], colors[:, 1:]
-        shaded = [SphericalHarmonics.apply(*bands, means, c.campos, r, sh_degree) for c, r in zip(cameras, radii)]
-        colors = torch.stack(shaded)
 
     info, screen = _create_screen_points(radii, packed, width, height, absgrad)
-    table = torch.cat([splats, colors.expand(len(cameras), -1, -1), screen, radii[..., None].float()], dim=2)
+    columns = means, scales, quats, opacities[:, None], colors if sh_degree is None else colors.flatten(-2)
+    table = torch.cat([screen, *(column.expand(len(cameras), -1, -1) for column in columns)], dim=2)
     if ranks.sharded:
         table = _GatherShards.apply(table, ranks)
-    renders = [_blend_view(table[index], cameras[index], z_scale, render_mode, absgrad) for index in local_indices]
+    render_options = sh_degree is not None, z_scale, render_mode, absgrad
+    renders = [_render_view(table[index], cameras[index], *render_options) for index in local_indices]
     image, alpha = (torch.stack(parts) for parts in zip(*renders))
     if backgrounds is not None:
         image = image + (1 - alpha) * F.pad(backgrounds, (0, image.shape[3] - 3))[:, None, None]
@@ -110,7 +109,9 @@ def _check_tensors(sh_degree: Optional[int], *values: Any) -> None:
             require(tensor.shape == shape, f"gsplat requires {name} of shape {list(shape)}, not {list(tensor.shape)}")
 
 
-def _build_settings(pose: Tensor, intrinsics: Tensor, width: int, height: int, z_scale: float, mode: str) -> Any:
+def _build_settings(
+    pose: Tensor, intrinsics: Tensor, width: int, height: int, z_scale: float, mode: str, sh_degree: int
+) -> Any:
     scaled_pose = torch.cat([pose[:3] * z_scale, pose[3:]]).double()
     return GaussianRasterizationSettings(
         image_width=width,
@@ -121,6 +122,8 @@ def _build_settings(pose: Tensor, intrinsics: Tensor, width: int, height: int, z
         projmatrix=(compute_projection_matrix(intrinsics, width, height) @ scaled_pose).T.float().contiguous(),
         campos=pose.inverse()[:3, 3].contiguous(),
         bg=torch.zeros(3),
+        scale_modifier=1.0,
+        sh_degree=sh_degree,
         antialiasing=mode == "antialiased",
     )
 
@@ -143,13 +146,18 @@ def _create_screen_points(
     return {"means2d": means2d, "radii": output_radii, "camera_ids": camera_ids, "gaussian_ids": gaussian_ids}, screen
 
 
-def _blend_view(table: Tensor, camera: Any, z_scale: float, mode: str, absgrad: bool) -> Tuple[Tensor, Tensor]:
-    splats, colors, screen, radii = table.split([SPLAT_SIZE, 3, 3, 1], dim=1)
-    radii = radii.detach()[:, 0].int()
-    image = Blend.apply(splats, colors, screen, radii, camera, RasterOptions(absolute_gradient=absgrad))[0]
-    depths = 1 / (z_scale * splats[:, INVERSE_DEPTH].clamp(min=1e-12))
+def _render_view(
+    table: Tensor, camera: Any, has_harmonics: bool, z_scale: float, mode: str, absgrad: bool
+) -> Tuple[Tensor, Tensor]:
+    screen, means, scales, quats, opacities, colors = table.split([3, 3, 3, 4, 1, table.shape[1] - 14], dim=1)
+    options = RasterOptions(has_absolute_gradient=absgrad, is_opaque=True)
+    inputs = {"means3D": means, "means2D": screen, "opacities": opacities, "scales": scales, "rotations": quats}
+    color_inputs = {"shs": colors.unflatten(1, (-1, 3))} if has_harmonics else {"colors_precomp": colors}
+    image = rasterize_gaussians(camera, options, **inputs, **color_inputs).image
+    depths = (means @ camera.viewmatrix[:3, 2] + camera.viewmatrix[3, 2]) / z_scale
     values = torch.stack([torch.ones_like(depths), depths, torch.zeros_like(depths)], dim=1)
-    alpha, depth, _ = Blend.apply(splats, values, screen, radii, camera, RasterOptions())[0]
+    options = options._replace(has_absolute_gradient=False)
+    alpha, depth, _ = rasterize_gaussians(camera, options, **inputs, colors_precomp=values).image
     if mode != "RGB":
         image = torch.cat([image, (depth / alpha.clamp(min=1e-10) if mode == "RGB+ED" else depth)[None]])
     return image.permute(1, 2, 0), alpha[..., None]

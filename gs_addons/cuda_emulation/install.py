@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.machinery
-import importlib.util
 import os
 import sys
 import time
@@ -15,12 +13,10 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 import torch
 from torch import Tensor
 
-from ..kernels.constants import WINDOW_RADIUS
-from ..ops.geometry import divide_gaussians
-from ..ops.neighbors import compute_neighbor_distances
-from ..ops.photometric import photometric_error
+from ..extensions import build_modules, create_module
+from ..patching.call_sites import analyze_rasterizer_usage
+from ..rasterizer.variants import MODULE_NAME
 from . import contracts, gsplat
-from .call_sites import analyze_rasterizer_usage
 from .extensions import load_extension_member
 from .generic_rasterizer import build_generic_members
 
@@ -43,28 +39,17 @@ def install_emulation(variant: str, script: Optional[Path] = None) -> None:
 
 def build_extension_modules(variant: str, script: Optional[Path] = None) -> Dict[str, ModuleType]:
     """Return replacement modules for the host's compiled extensions, matched to the call sites of `script`."""
-    modules = {}
-
-    def add_module(name: str, **members: Any) -> ModuleType:
-        modules[name] = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None))
-        vars(modules[name]).update(members)
-        return modules[name]
-
     base_variant = "GaussianRasterizer" if variant == "gsplat" else variant
-    names, members = {"diff_gaussian_rasterization"}, contracts.build_variant_members(base_variant)
+    names, members = {MODULE_NAME}, contracts.build_variant_members(base_variant)
     usage = None if script is None or variant == "gsplat" else analyze_rasterizer_usage(script)
-    if usage is not None and not contracts.matches_variant(base_variant, usage):
+    if usage is not None and not usage.matches_variant(contracts.EMULATED_VARIANTS[base_variant]):
         names, members = names | usage.modules, build_generic_members(usage.image_channels)
         if "dc" not in usage.inputs or variant == "DepthRasterizer":
             del members["SparseGaussianAdam"]  # trainers use it to detect the accelerated rasterizer
-    for name in names:
-        add_module(name, **members, compute_relocation=lambda o, s, copies, *_: divide_gaussians(o, s, copies))
-    knn_extension = add_module("simple_knn._C", distCUDA2=functools.partial(compute_neighbor_distances, power=2))
-    add_module("simple_knn", _C=knn_extension)
-    add_module("fused_ssim", fused_ssim=fused_ssim)
+    modules = build_modules(dict.fromkeys(names, members))
     if usage is not None:
         for module, name in sorted(usage.imports):
-            if not hasattr(modules.get(module) or add_module(module), name):
+            if not hasattr(modules.setdefault(module, create_module(module)), name):
                 matches = (members[key] for suffix, key in _CLASS_NAMES_BY_SUFFIX.items() if name.endswith(suffix))
                 setattr(modules[module], name, next(matches, None) or load_extension_member(usage.root, module, name))
     return modules
@@ -115,9 +100,3 @@ class Event:
 
     def elapsed_time(self, end: Event) -> float:
         return 1000 * (end.time - self.time)
-
-
-def fused_ssim(images: Tensor, targets: Tensor, padding: str = "same") -> Tensor:
-    error = photometric_error(images.flatten(0, 1), targets.flatten(0, 1), dssim_weight=1.0)
-    region = slice(WINDOW_RADIUS, -WINDOW_RADIUS) if padding == "valid" else slice(None)
-    return 1 - error[region, region].mean()

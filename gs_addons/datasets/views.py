@@ -12,10 +12,10 @@ from typing import Callable, List, Optional, Sequence, Tuple, TypeVar, Union
 import torch
 from torch import Tensor
 
+from ..kernels.constants import NEAR_PLANE
 from ..ops.geometry import compute_projection_matrix
 
 HOLD_OUT_EVERY = 8
-NEAR_PLANE = 0.2  # of 3DGS's rasterizers
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from ..common.errors import require
 from ..core import Candidates, Edit, Hook, Run
 from ..core.composition import combine_candidates
 from ..core.count_policy import BUDGET_SOURCE, CountPolicy
-from ..core.rows import ABSOLUTE_GRADIENT_KEY
 from ..core.training_state import get_hook_name
 from ..ops.ranking import build_top_k_mask, convert_indices_to_mask
+from .absolute_gradient import AbsoluteGradient
 from .editing import apply_edits
 from .events import EventCode
 from .hook_dispatcher import HookDispatcher
@@ -27,6 +27,7 @@ class Densification:
         self._dispatcher, self._default_splitter = dispatcher, default_splitter
         self._state, self._model, self._rows = dispatcher.state, dispatcher.model, dispatcher.rows
         self._policy, self._log = CountPolicy(dispatcher.state), dispatcher.event_log
+        self.absolute_gradient = AbsoluteGradient(dispatcher)
         self._is_split_pending = self._has_missed_densification = False
         self.pause_end = 0  # set by an adapter whose trainer skips the scheduled densifications before this iteration
 
@@ -75,11 +76,7 @@ class Densification:
             return
         self._state.densified = True
         self._policy.record_baseline_peak(self._model.get_global_count())
-        if ABSOLUTE_GRADIENT_KEY in self._rows:  # copied, because the trainer resets it before the later stages
-            gradient = self._model.read_absolute_gradient() if absolute_gradient is None else absolute_gradient
-            if gradient is not None:
-                ranks = self._model.ranks
-                self._rows[ABSOLUTE_GRADIENT_KEY].copy_(ranks.reduce_mean(gradient) if ranks.replicated else gradient)
+        self.absolute_gradient.close_interval(absolute_gradient)
         edits = self._dispatcher.collect_edits("before_densify")
         for hook_name, edit in edits:
             require(

@@ -1,13 +1,12 @@
 """Runs the stages of an iteration as the trainer reaches them."""
 
-from typing import Any, Dict, Optional, Sequence, Set
+from typing import Any, Callable, Dict, List, Optional, Sequence, Set
 
 from torch import Tensor
 from torch.optim import SparseAdam
 
 from ..common.errors import AddonsError, require
 from ..core import Candidates, Hook, Primitives, Run
-from ..core.rows import ABSOLUTE_GRADIENT_KEY
 from .checkpoint import HookCheckpoint
 from .count_enforcer import CountEnforcer
 from .densification import Densification
@@ -36,6 +35,7 @@ class IterationController:
         self.densification = Densification(dispatcher, splitter)
         self.run = AdapterRun(self._state, self._model, dispatcher.run.renderer, dispatcher.rows)
         self.is_in_iteration = False
+        self.finish_callbacks: List[Callable[[], None]] = []
         self._is_budget_unchecked = True
         self._active_hook_names: Set[str] = set()  # the hooks that affect the current optimizer step
 
@@ -52,10 +52,10 @@ class IterationController:
         self._state.noise_lr = self._state.noise_lr and 0.0
 
     def initialize_hooks(self) -> None:
-        if self._dispatcher.hooks and self._model.read_absolute_gradient() is not None:
-            self.run.rows.declare(ABSOLUTE_GRADIENT_KEY, 0.0)
+        self.densification.absolute_gradient.declare_rows()
         self._dispatcher.initialize_hooks()
         self.densification.declare_rows()
+        self.densification.absolute_gradient.start_recording()
 
     def adopt_optimizer_state(self, step_count: Optional[int] = None) -> None:
         """Call after the model and its optimizer are built or restored."""
@@ -89,9 +89,11 @@ class IterationController:
             self.run.renderer.refresh_views(frame[0])
         try:
             self._validator.validate_after_backward()
+            self.run.renderer.current_frame = frame
+            self.densification.absolute_gradient.record_frame(frame)
             self._dispatcher.call_hooks("after_backward")
         finally:
-            self._state.frame = None
+            self._state.frame = self.run.renderer.current_frame = None
 
     def before_densify(self, absolute_gradient: Optional[Tensor] = None) -> None:
         """Pass `absolute_gradient` [N] if the trainer has already reset its statistics."""
@@ -173,6 +175,8 @@ class IterationController:
                 self._log.emit_event(EventCode.HOOK_NEVER_FIRED, hook_name)
         self._log.emit_event(EventCode.RUN_FINISHED, **self._get_summary_details())
         self._recorder.finish_record()
+        for callback in self.finish_callbacks:
+            callback()
 
     def format_summary(self) -> str:
         return format_event(Event(EventCode.RUN_FINISHED, None, self._state.iteration, self._get_summary_details()))

@@ -10,12 +10,14 @@ from ..core import Hook, Run
 from ..core.count_policy import CountPolicy
 from ..core.renderer import resize_image
 from ..core.training_state import get_hook_name
+from ..rasterizer.function import find_raster_pass
 from .events import EventCode
 from .hook_dispatcher import HookDispatcher
 from .tensors import ModelTensors
 
 _SOURCE = "Checks"  # stored in checkpoints, if a check runs out of memory
 _RENDER_CHECK_PERIOD = 10  # in densification intervals
+_REPLACEMENT_ITERATION_COUNT = 5  # by then, gs_addons' rasterizer may have replaced the trainer's
 _OPACITY_ERROR = "the model's opacity is neither the sigmoid of its stored value nor that value itself"
 _SCALE_ERROR = "the model's scales do not increase with their stored values, so the hooks cannot read or write them"
 # By assumption: the advice if the run is rejected, and the fallback if no hook depends on the assumption.
@@ -31,7 +33,7 @@ _FALLBACKS = {
     "scales": "Selected Gaussians are densified only if the trainer has 3DGS's clone and split",
 }
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 0.25, 2e-3  # the first is relative to the L1 error against the ground truth
-_LINEARITY_TOLERANCE, _POOL_SIZE = 0.02, 4
+_LINEARITY_TOLERANCE, _PASS_TOLERANCE, _POOL_SIZE = 0.02, 1e-3, 4
 
 
 class TrainerValidator:
@@ -39,14 +41,17 @@ class TrainerValidator:
 
     def __init__(self, dispatcher: HookDispatcher) -> None:
         self._dispatcher, self._state, self._model = dispatcher, dispatcher.state, dispatcher.model
-        self._is_first_iteration = True
+        self._is_first_iteration, self._iteration_count = True, 0
 
     def validate_after_backward(self) -> None:
         if self._is_first_iteration:
             self._check_encodings()
         period = _RENDER_CHECK_PERIOD * self._state.schedule.interval
+        self._iteration_count += 1
         if self._is_first_iteration or self._state.iteration % period == 0:
             self._check_rendering()
+        elif self._iteration_count == _REPLACEMENT_ITERATION_COUNT:
+            self._check_pass_reuse()
         self._is_first_iteration = False
 
     def validate_before_edits(self) -> None:
@@ -71,7 +76,18 @@ class TrainerValidator:
         if renderer.can_render and model.ranks.size == 1 and model.count > 1 and not renderer.is_single_view:
             self._verify_assumption("rows", check_row_alignment, view, model)
         if renderer.can_render and self._get_dependents("paint"):
+            renderer.reuses_passes = False
             self._verify_assumption("paint", check_color_linearity, view)
+            self._check_pass_reuse()
+
+    def _check_pass_reuse(self) -> None:
+        run, frame = self._dispatcher.run, self._state.frame
+        if run.renderer.can_render and self._model.ranks.size == 1 and self._get_dependents("paint"):
+            view = frame[0] if frame else next(iter(run.renderer.views), None)
+            if view is not None and (not frame or find_raster_pass(frame[1], self._model.count)):
+                run.renderer.reuses_passes = bool(
+                    self._dispatcher.call_with_oom_recovery(_SOURCE, can_reuse_pass, run, view)
+                )
 
     def _get_dependents(self, assumption: str) -> List[Hook]:
         def depends_on_assumption(hook: Hook) -> bool:
@@ -138,6 +154,19 @@ def check_color_linearity(run: Run, view: Any) -> Optional[str]:
     if is_linear and (is_transpose or (backward_sum == 0 and not has_opacity_gradient(run, view))):
         return None
     return "the trainer's render does not blend colors linearly, so per-Gaussian values cannot be rendered"
+
+
+def can_reuse_pass(run: Run, view: Any) -> bool:
+    """A pass must blend like the trainer's render, which may reorder the rows or warp the image."""
+    renderer, values, maps = run.renderer, 0.1 + 0.4 * _sample_noise(run.primitives.opacity_logits), []
+    with torch.enable_grad():
+        if find_raster_pass(renderer.render(view), len(values)) is None:
+            return False
+    for reuses_passes in (True, False):
+        renderer.reuses_passes = reuses_passes
+        with renderer.paint(view, values) as (image, _):
+            maps.append(image)
+    return bool((maps[0] - maps[1]).abs().sum() <= _PASS_TOLERANCE * maps[1].sum())
 
 
 def has_opacity_gradient(run: Run, view: Any) -> bool:

@@ -39,7 +39,7 @@ PRESETS: Dict[str, HookSpecs] = {
     "none": {},
     "sharp": _SHARP,
     # Slightly above the paper's 10%, so that the count is still 10% lower after the five split steps.
-    "denoise": {MomentumSGLD: {}, FisherPruner: {"fraction": 0.103}, CoherenceSplitter: {}},
+    "denoise": {MomentumSGLD: {}, FisherPruner: {"fraction": 0.103}, CoherenceSplitter: {}, KernelFusion: {}},
     "compact": {
         **_SHARP,
         GridDensifier: {"steps": 20, "growth_end": 0.2, "count_scale": 0.9, "final_prune": 0.0},

@@ -188,7 +188,10 @@ class Host(IntrospectedTensors):
         with self._scale_learning_rates(lr_factors):
             if self.fusion is None or not self.fusion.adam or args or kwargs:  # a closure computes gradients later
                 return step(*args, **kwargs)
-            with fuse_adam_step(optimizer) as is_fused:
+            is_sparse = self.fusion.visible_only and optimizer is self.optimizer
+            gradient = self.get_gradient("opacity_logits") if is_sparse else None
+            row_mask = None if gradient is None or gradient.is_sparse else gradient.view(-1) != 0
+            with fuse_adam_step(optimizer, row_mask) as is_fused:
                 self.runner.run.count(self.fusion, ADAM_STEPS, is_fused and optimizer is self.optimizer)
                 return step()
 

@@ -1,7 +1,8 @@
 """Runs the step of a trainer's plain Adam optimizer on the fused kernel."""
 
 import contextlib
-from typing import Any, Dict, Iterator, cast
+import sys
+from typing import Any, Dict, Iterator, Optional, cast
 
 import torch
 from torch import Tensor
@@ -15,11 +16,11 @@ _UNSUPPORTED_OPTIONS = "amsgrad", "weight_decay", "maximize", "capturable", "dif
 
 
 @contextlib.contextmanager
-def fuse_adam_step(optimizer: Optimizer) -> Iterator[bool]:
+def fuse_adam_step(optimizer: Optimizer, row_mask: Optional[Tensor] = None) -> Iterator[bool]:
     """Step each supported parameter, and hide its gradient from the optimizer's own step inside this context.
 
     That step still initializes new state, updates the other parameters and notifies learning rate schedulers.
-    Yields whether any parameter was stepped.
+    `row_mask` [N] selects the rows to step in each parameter with N rows. Yields whether any parameter was stepped.
     """
     hidden = []
     try:
@@ -28,7 +29,9 @@ def fuse_adam_step(optimizer: Optimizer) -> Iterator[bool]:
                 state, gradient = optimizer.state.get(parameter), parameter.grad
                 if state and gradient is not None and _supports_parameter(parameter, gradient, state):
                     step, moments = float(state["step"]) + 1, (state["exp_avg"], state["exp_avg_sq"])
-                    apply_adam_step(parameter, gradient, *moments, step, group["lr"], group["betas"], group["eps"])
+                    mask = row_mask if row_mask is not None and row_mask.shape == parameter.shape[:1] else None
+                    settings = group["lr"], group["betas"], group["eps"]
+                    apply_adam_step(parameter, gradient, *moments, step, *settings, mask)
                     state["step"] += 1
                     hidden.append((parameter, gradient))
                     parameter.grad = None
@@ -42,7 +45,8 @@ def _is_plain_adam(optimizer: Optimizer) -> bool:
     """False for a subclass with its own `step`, and where a pre-hook may still change the gradients."""
     step = type(optimizer).step  # torch's wrappers keep the wrapped function's names
     is_stock = (step.__module__, step.__qualname__) == (Adam.__module__, "Adam.step")
-    return is_stock and not getattr(optimizer, "_optimizer_step_pre_hooks", None)
+    global_hooks = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", None)
+    return is_stock and not (global_hooks or getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
 def _supports_parameter(parameter: Tensor, gradient: Tensor, state: Dict[str, Any]) -> bool:

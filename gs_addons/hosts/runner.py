@@ -1,6 +1,7 @@
 """The training loop's interface to the hooks."""
 
 import dataclasses
+import functools
 import inspect
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Optional, Sequence, Tuple, Union
@@ -20,10 +21,14 @@ from ..engine.iteration_controller import IterationController
 from ..engine.run_record import RunRecorder
 from ..hooks import LongAxisSplitter, StagedPruner
 from ..hooks.final_count import FinalCount
-from ..hooks.kernel_fusion import SSIM_CALLS, KernelFusion
+from ..hooks.kernel_fusion import PACKED_IMAGES, RENDERS, SSIM_CALLS, STATISTICS_UPDATES, KernelFusion
 from ..hooks.length import get_sh_interval, plan_schedule
+from ..ops import backend
 from .base import Host
 from .fused_ssim import FusedSsim
+from .fused_statistics import UnindexedStatistics
+from .packed_images import pack_images
+from .rasterizer_replacement import replace_rasterizer, restore_rasterizer
 
 
 class Runner:
@@ -76,6 +81,21 @@ class Runner:
             host.adopt_optimizer_state()
         else:
             self._controller.discard_hook_state()
+        restore_rasterizer()  # an earlier run may have stopped without `finish`
+        if host.fusion is not None and backend.has_driver(host.device):
+            self._install_fusion(host.fusion, rendering[1])
+
+    def _install_fusion(self, fusion: KernelFusion, view_source: Any) -> None:
+        count_call = functools.partial(self.run.count, fusion)
+        if fusion.rasterizer and backend.get_requested_backend() != "torch":
+            replace_rasterizer(lambda: count_call(RENDERS))
+            self._controller.finish_callbacks.append(restore_rasterizer)
+        if fusion.statistics:
+            UnindexedStatistics(self._host.model, lambda: count_call(STATISTICS_UPDATES))
+        if fusion.images and isinstance(self.run.renderer.views, list):
+            scene = getattr(view_source, "__self__", None)  # a patched script passes `scene.getTrainCameras`
+            test_views = getattr(scene, "getTestCameras", list)()
+            count_call(PACKED_IMAGES, pack_images([*self.run.renderer.views, *test_views]))
 
     @property
     def adds_noise(self) -> bool:

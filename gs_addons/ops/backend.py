@@ -154,4 +154,4 @@ def cast_to_working_dtype(tensor: Tensor, reference: Tensor) -> Tensor:
 def forbid_double_backward(backward: Implementation) -> Implementation:
     """Like torch's `once_differentiable`, but skips its overhead (about one kernel launch) if grad mode is off."""
     guarded = torch.autograd.function.once_differentiable(backward)
-    return lambda ctx, grad_output: (guarded if torch.is_grad_enabled() else backward)(ctx, grad_output)
+    return lambda ctx, *gradients: (guarded if torch.is_grad_enabled() else backward)(ctx, *gradients)

@@ -1,38 +1,48 @@
 """Nearest-neighbor distances."""
 
 import importlib.util
-from typing import Tuple
+from typing import Iterator, Tuple, cast
 
 import torch
 from torch import Tensor
 
 from ..common.errors import require
+from ..kernels import neighbors as kernels
+from ..kernels.constants import NEIGHBOR_COUNT
+from .backend import Implementation, Operation, Sampler, has_driver, register_kernel
 
 _QUERY_CHUNK = 1 << 18
 _PAIR_CHUNK = 1 << 25
-_SIMPLE_KNN_K = 3
 
 
-def _uses_simple_knn(device: torch.device, neighbor_count: int) -> bool:
-    if device.type != "cuda" or neighbor_count != _SIMPLE_KNN_K or importlib.util.find_spec("simple_knn") is None:
-        return False
-    return importlib.util.find_spec("simple_knn._C") is not None  # PyPI has an unrelated package of this name
+def _run_parity_test(implementation: Implementation, sample_uniform: Sampler) -> Iterator[Tuple[Tensor, float]]:
+    yield implementation(sample_uniform(300, 3)), 1e-5
+
+
+@register_kernel(kernels.find_squared_distances, _run_parity_test)
+def find_squared_distances(points: Tensor) -> Tensor:
+    """Return each point's ascending squared distances [N,3] to its nearest neighbors. The fallback takes O(N²) time."""
+    # Subtract coordinates: a matrix product loses precision for close points far from the origin.
+    chunks = ((chunk[:, None] - points).square_().sum(2) for chunk in points.split(1 + _PAIR_CHUNK // points.numel()))
+    return torch.cat([squares.topk(NEIGHBOR_COUNT + 1, largest=False).values[:, 1:] for squares in chunks])
 
 
 def require_neighbor_search(device: torch.device, neighbor_count: int) -> None:
     require(
-        _uses_simple_knn(device, neighbor_count) or importlib.util.find_spec("scipy"),
-        "the neighbor search requires SciPy, or simple-knn on a GPU: pip install scipy",
+        (has_driver(device) and neighbor_count == NEIGHBOR_COUNT) or importlib.util.find_spec("scipy"),
+        f"the neighbor search requires SciPy, except for {NEIGHBOR_COUNT} neighbors on a GPU: pip install scipy",
     )
 
 
-def compute_neighbor_distances(points: Tensor, neighbor_count: int = 3, power: int = 1) -> Tensor:
+def compute_neighbor_distances(points: Tensor, neighbor_count: int = NEIGHBOR_COUNT, power: int = 1) -> Tensor:
     """For each finite point [N,3], return the mean distance**power to its nearest neighbors (0 if it has none)."""
-    from scipy.spatial import cKDTree
-
     neighbor_count = min(neighbor_count, len(points) - 1)
     if neighbor_count < 1:
         return points.new_zeros(len(points))
+    if neighbor_count == NEIGHBOR_COUNT and cast(Operation, find_squared_distances).uses_kernel(points):
+        return find_squared_distances(points.detach()).pow_(power / 2).mean(1)
+    from scipy.spatial import cKDTree
+
     coordinates = points.detach().cpu().double().numpy()
     tree = cKDTree(coordinates, balanced_tree=False, compact_nodes=False)
     means = torch.empty(len(points), dtype=points.dtype)
@@ -43,44 +53,10 @@ def compute_neighbor_distances(points: Tensor, neighbor_count: int = 3, power: i
     return means.to(points.device)
 
 
-def select_most_isolated(points: Tensor, eligible: Tensor, count: int, neighbor_count: int = 3) -> Tensor:
+def select_most_isolated(points: Tensor, eligible: Tensor, count: int, neighbor_count: int = NEIGHBOR_COUNT) -> Tensor:
     """Return the `count` eligible rows with the largest mean neighbor distance, in descending order."""
     rows = eligible.nonzero()[:, 0]
-    count = min(count, len(rows))
-    if count == 0:
+    if not min(count, len(rows)):
         return rows[:0]
-    if len(points) > neighbor_count and _uses_simple_knn(points.device, neighbor_count):
-        from simple_knn._C import distCUDA2
-
-        with torch.cuda.device_of(points):
-            rows, distances = filter_candidates(points, rows, distCUDA2(points.contiguous())[rows].sqrt(), count)
-    else:
-        distances = compute_neighbor_distances(points, neighbor_count)[rows]
+    distances = compute_neighbor_distances(points, neighbor_count)[rows]
     return rows[distances.sort(descending=True, stable=True).indices[:count]]
-
-
-def filter_candidates(points: Tensor, rows: Tensor, rms_distances: Tensor, count: int) -> Tuple[Tensor, Tensor]:
-    """Return the `rows` that may be among the `count` most isolated, and their exact mean neighbor distances.
-
-    A mean never exceeds the RMS of the same distances, so a row is excluded if its RMS is below the exact means of
-    all `count` rows with the largest RMS.
-    """
-    threshold = _compute_mean_distances(points, rows[rms_distances.topk(count).indices]).min()
-    if threshold == 0:  # rows with an RMS of 0 are exact duplicates and tie
-        is_positive = rms_distances > 0
-        return rows, rms_distances.masked_scatter(is_positive, _compute_mean_distances(points, rows[is_positive]))
-    rows = rows[rms_distances >= threshold * (1 - 1e-5)]
-    return rows, _compute_mean_distances(points, rows)
-
-
-def _compute_mean_distances(points: Tensor, rows: Tensor) -> Tensor:
-    columns = points.t().contiguous()
-    means = [points.new_zeros(0)]
-    for chunk in rows.split(max(1, _PAIR_CHUNK // len(points))):
-        # Subtract coordinates: a matrix product loses precision for close points far from the origin.
-        squared = (columns[0] - columns[0, chunk, None]).square_()
-        for axis in (1, 2):
-            difference = columns[axis] - columns[axis, chunk, None]
-            squared.addcmul_(difference, difference)
-        means.append(squared.topk(_SIMPLE_KNN_K + 1, dim=1, largest=False).values[:, 1:].sqrt().mean(1))
-    return torch.cat(means)

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from pathlib import Path
 from typing import List, NamedTuple, Sequence
 
 import libcst as cst
@@ -16,6 +17,7 @@ from .syntax import Source, find_nodes
 MARKER = "# gs_addons"
 _MANUAL_LINES = {
     "loop": """\
+  first                       import gs_addons.extensions; gs_addons.extensions.supply_extensions(__file__)
   at the top                  import gs_addons.patched
   before parser.parse_args()  gs_addons.patched.add_arguments(parser)
   before the training loop    addons = gs_addons.patched.is_wanted() and gs_addons.patched.attach(gaussians, opt,
@@ -28,6 +30,8 @@ _MANUAL_LINES = {
   before the training loop    self.cfg.strategy = gs_addons.patched.strategy_of(self)""",
 }
 _IMPORT = "import gs_addons.patched"
+_SUPPLY_CALL = "import gs_addons.extensions; gs_addons.extensions.supply_extensions(__file__)"
+_EXTENSION_PATTERN = re.compile(r"diff_\w*rast\w*|simple_knn|fused_ssim")
 
 _MARKED = m.TrailingWhitespace(comment=m.Comment(MARKER))
 _INSERTED_STATEMENT = m.SimpleStatementLine(trailing_whitespace=_MARKED) | m.If(body=m.IndentedBlock(header=_MARKED))
@@ -43,20 +47,34 @@ def format_manual_instructions(profile: TrainerProfile) -> str:
     return f"Add these lines manually, with your variable names:\n{_MANUAL_LINES[profile.integration_type]}"
 
 
-def is_patched(source: Source) -> bool:
+def is_patched(source: Source, module: str = "patched") -> bool:
     """Also true for a manually patched script."""
     has_package_name = any(b"gs_addons" in line for line in source.lines)  # much faster than a tree traversal
-    return has_package_name and bool(find_nodes(source.module, m.Attribute(m.Name("gs_addons"), m.Name("patched"))))
+    return has_package_name and bool(find_nodes(source.module, m.Attribute(m.Name("gs_addons"), m.Name(module))))
 
 
 def apply_patch(source: Source, profile: TrainerProfile) -> bytes:
-    lines = list(source.lines)
     if is_patched(source):
-        return b"".join(lines)
-    encoding = source.module.encoding.replace("-sig", "")
+        return b"".join(source.lines)
     require(profile.integration_type in _MANUAL_LINES, f"{profile.name} needs no patch; run ns-train splatfacto-addons")
     is_loop = profile.integration_type == "loop"
-    insertions = _plan_loop_patch(source, profile) if is_loop else _plan_strategy_patch(source)
+    return _insert_lines(source, _plan_loop_patch(source, profile) if is_loop else _plan_strategy_patch(source))
+
+
+def insert_supply_call(source: Source, directory: Path) -> bytes:
+    """Insert the line that supplies missing extensions, before the first import from `directory` or of an extension."""
+    for statement in () if is_patched(source, "extensions") else source.module.body:
+        for node in find_nodes(statement, m.Import() | m.ImportFrom()):
+            modules = [node.module] if isinstance(node, cst.ImportFrom) else [alias.name for alias in node.names]
+            for package in (source.get_code(module).partition(".")[0] for module in modules if module):
+                is_local = (directory / package).is_dir() or (directory / f"{package}.py").is_file()
+                if package != "gs_addons" and (is_local or _EXTENSION_PATTERN.fullmatch(package)):
+                    return _insert_lines(source, [_insert_before(source, statement, _SUPPLY_CALL)])
+    return b"".join(source.lines)
+
+
+def _insert_lines(source: Source, insertions: List[_Insertion]) -> bytes:
+    lines, encoding = list(source.lines), source.module.encoding.replace("-sig", "")
     plan = sorted(insertions, key=lambda line: line.line_index)
     for index, indent_like, code in reversed(plan):
         anchor = source.lines[source.get_span(indent_like)[0]]
@@ -65,14 +83,16 @@ def apply_patch(source: Source, profile: TrainerProfile) -> bytes:
         lines.insert(index, text + ending if ending else source.module.default_newline.encode() + text)
     result = b"".join(lines)
     require(
-        revert_patch(Source(result, f"{source.name} with the patch")) == b"".join(source.lines),
+        _remove_lines(Source(result, f"{source.name} with the patch")) == _remove_lines(source),
         f"the patch of {source.name} does not revert to the original bytes, so it was not applied",
     )
     return result
 
 
-def revert_patch(source: Source) -> bytes:
+def _remove_lines(source: Source) -> bytes:
     lines = list(source.lines)
+    if not any(MARKER.encode() in line for line in lines):  # much faster than a tree traversal
+        return b"".join(lines)
     for statement in sorted(find_nodes(source.module, _INSERTED_STATEMENT), key=source.get_span, reverse=True):
         start, end = source.get_span(statement)
         if isinstance(statement, cst.If):
@@ -80,7 +100,11 @@ def revert_patch(source: Source) -> bytes:
         if start and not _get_line_ending(lines[end - 1]):
             lines[start - 1] = lines[start - 1].rstrip(b"\r\n")
         del lines[start:end]
-    result = b"".join(lines)
+    return b"".join(lines)
+
+
+def revert_patch(source: Source) -> bytes:
+    result = _remove_lines(source)
     require(
         not is_patched(Source(result, f"{source.name} without the patch")),
         f"{source.name} has gs_addons lines that do not end in '{MARKER}'; remove them manually",

@@ -127,5 +127,5 @@ def build_distillation_scene(
 def _compute_visible_fraction(model: Gaussians, views: Sequence[View]) -> float:
     is_visible = torch.zeros_like(model.opacities[:, 0], dtype=torch.bool)
     for view in views:
-        is_visible |= render_model(model, view).visible
+        is_visible |= render_model(model, view).radii > 0
     return float(model.opacities[is_visible].sum() / model.opacities.sum())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.hook import Hook
 from ..datasets.views import Scene, View, sample_evenly
+from ..hooks.kernel_fusion import KernelFusion
 from ..hooks.length import SCHEDULE_NAMES, get_sh_interval, plan_schedule
 from ..hosts.attachment import attach
 from ..ops import photometric_loss
@@ -55,6 +56,9 @@ class Trainer:
         self._sh_interval = min(settings.sh_interval, hook_sh_interval)
         self.randomizes_background = self._should_randomize_background()
         self.model = self._create_model(scene, device, checkpoint and checkpoint["parameters"])
+        if device.type == "cuda" and any(isinstance(hook, KernelFusion) and hook.adam for hook in hooks):
+            for group in self.model.optimizer.param_groups:
+                group["fused"] = False  # KernelFusion replaces only the plain step
         self.iteration, self.seconds = 0, 0.0
         self.count_history: List[List[int]] = [[0, len(self.model)]]  # [iteration, Gaussian count] pairs
         self.peak_count = len(self.model)
@@ -133,7 +137,7 @@ class Trainer:
         model, settings, iteration = self.model, self.settings, self.iteration
         is_densification_step = iteration in self.schedule.densifications
         if isinstance(model, ClassicGaussians):
-            model.add_densification_stats(rendered.screen_gradient(), rendered.visible)
+            model.add_densification_stats(rendered.screen_points, rendered.radii)
             if is_densification_step:
                 model.densify_and_prune(settings.densify_grad_threshold, iteration > settings.opacity_reset_interval)
             if iteration % settings.opacity_reset_interval == 0:

@@ -1,7 +1,7 @@
 """The Gaussians, their optimizer and classic 3DGS densification, with the method names that adapters look up."""
 
 import math
-from typing import Dict, Mapping, Optional
+from typing import Any, Dict, Mapping, Optional
 
 import torch
 from torch import Tensor
@@ -92,9 +92,9 @@ def create_trained_model(values: Mapping[str, Tensor], extent: float, device: to
 
 
 class ClassicGaussians(Gaussians):
-    def add_densification_stats(self, screen_gradient: Tensor, visible: Tensor) -> None:
-        self.xyz_gradient_accum += screen_gradient.norm(dim=1, keepdim=True)
-        self.denom += visible[:, None]
+    def add_densification_stats(self, screen_points: Any, radii: Tensor) -> None:
+        self.xyz_gradient_accum += torch.hypot(screen_points.grad[:, :1], screen_points.grad[:, 1:2])
+        self.denom += radii[:, None] > 0
 
     def densify_and_prune(self, threshold: float, prune_large: bool) -> None:
         gradients = (self.xyz_gradient_accum / self.denom).nan_to_num_(0, 0)

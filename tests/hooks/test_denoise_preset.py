@@ -8,7 +8,7 @@ from harness import TrainerHarness, TrainingRecorder
 import gs_addons as ga
 from gs_addons.core.scores import compute_fisher_trace, compute_removal_scores
 from gs_addons.ops.geometry import divide_opacity
-from gs_addons.ops.neighbors import compute_neighbor_distances, filter_candidates, select_most_isolated
+from gs_addons.ops.neighbors import compute_neighbor_distances, select_most_isolated
 
 
 def test_sgld_drift_adds_five_percent_to_adam_step():
@@ -178,15 +178,9 @@ CLOUDS = {
 
 
 @pytest.mark.parametrize("cloud", CLOUDS)
-def test_neighbor_distances_match_brute_force(device, cloud):
+def test_neighbor_distances_match_brute_force(device, backend, cloud):
     points = CLOUDS[cloud]().to(device)
     expected, eligible = compute_reference_distances(points), torch.arange(len(points), device=device) % 5 != 1
     largest = expected[eligible].sort(descending=True).values[:10]
     assert torch.allclose(compute_neighbor_distances(points).double(), expected, atol=1e-6)
     assert torch.allclose(expected[select_most_isolated(points, eligible, 10)], largest, atol=1e-6)
-    if len(points) > 10:
-        rows, means = filter_candidates(
-            points, eligible.nonzero()[:, 0], compute_reference_distances(points, 2).sqrt().float()[eligible], 10
-        )
-        assert torch.allclose(means.double(), expected[rows], atol=1e-6)
-        assert torch.allclose(means.topk(10).values.double(), largest, atol=1e-6)

@@ -1,6 +1,5 @@
-"""Training on a real GPU, with each installed CUDA rasterizer."""
+"""Training on a real GPU."""
 
-import importlib.util
 import warnings
 from pathlib import Path
 
@@ -29,11 +28,8 @@ def scene():
     return demo_scene(96).to(DEVICE)
 
 
-@pytest.fixture(params=rendering.GPU_RASTERIZERS)
-def rasterizer(request, monkeypatch):
-    if not importlib.util.find_spec(request.param):
-        pytest.skip(f"{request.param} is not installed")
-    monkeypatch.setattr(rendering, "find_gpu_rasterizer", lambda: request.param)
+@pytest.fixture(autouse=True)
+def require_kernels(monkeypatch):
     monkeypatch.setenv("GS_ADDONS_BACKEND", "cuda")
 
 
@@ -46,7 +42,7 @@ def train_scene(scene, hooks=None, iterations=300, **settings):
 
 @pytest.mark.parametrize("densify", ["classic", "mcmc"])
 @pytest.mark.parametrize("addons", [*PRESETS, "sharp+denoise"])
-def test_preset_improves_psnr_within_budget(rasterizer, scene, addons, densify):
+def test_preset_improves_psnr_within_budget(scene, addons, densify):
     settings = {"addons": addons, "densify": densify, "max_gaussians": 4000, "sh_degree": 3 * (densify == "mcmc")}
     settings["addons_set"] = tuple(select_settings(addons, ["attenuation.every=50"]))  # the default exceeds the run
     before, after = (train_scene(scene, iterations=iterations, **settings) for iterations in (1, 300))
@@ -57,7 +53,7 @@ def test_preset_improves_psnr_within_budget(rasterizer, scene, addons, densify):
     assert psnr_gain > 2 and after.peak_count <= 4000 and all(after.addons.run.counts.values())
 
 
-def test_conformance_check_passes(rasterizer, scene):
+def test_conformance_check_passes(scene):
     def train_model(hooks, budget):
         trainer = Trainer(scene, TrainerConfig(iterations=40), DEVICE, hooks=[])
         options = {"opt": trainer.settings, "views": trainer.views, "max_gaussians": budget}
@@ -71,13 +67,13 @@ def test_conformance_check_passes(rasterizer, scene):
     check_host(train_model, repeatable=False)
 
 
-def test_training_survives_empty_views(rasterizer, scene):
+def test_training_survives_empty_views(scene):
     trainer = Trainer(scene, TrainerConfig("sharp+compact", iterations=40, max_gaussians=400), DEVICE)
     trainer.model.parameters["xyz"].data[:, 1] += 1e4
     assert all(trainer.step().isfinite() for _ in range(40))
 
 
-def test_steady_state_iterations_do_not_synchronize(rasterizer, scene):
+def test_steady_state_iterations_do_not_synchronize(scene):
     settings = TrainerConfig(
         "fast+denoise+gs_addons:BlurDensifier+gs_addons:SoftOpacityAttenuator", iterations=4000, max_gaussians=4000
     )
@@ -94,11 +90,7 @@ def test_steady_state_iterations_do_not_synchronize(rasterizer, scene):
             bool(trainer.model.opacities.any())
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    sync_locations = {
-        f"{Path(w.filename).name}:{w.lineno}"
-        for w in caught
-        if "synchroniz" in str(w.message) and "gsplat" not in w.filename
-    }
+    sync_locations = {f"{Path(w.filename).name}:{w.lineno}" for w in caught if "synchroniz" in str(w.message)}
     assert [location.split(":")[0] for location in sync_locations] == [
         Path(__file__).name
     ]  # only the deliberate read above

@@ -51,6 +51,11 @@ def compute_reference_rotations(quaternions):
     return torch.eye(3).to(cross) + 2 * w[:, None, None] * cross + 2 * cross @ cross
 
 
+def pack_covariances(scales, rotations):
+    axes = compute_reference_rotations(rotations) * scales[:, None]
+    return (axes @ axes.transpose(1, 2))[:, [0, 0, 0, 1, 1, 2], [0, 1, 2, 1, 2, 2]]
+
+
 def evaluate_sh_colors(coefficients, directions, degree):
     """Evaluate SH with the associated Legendre recurrence, including the Condon-Shortley phase."""
     x, y, z = directions.unbind(1)
@@ -68,8 +73,9 @@ def evaluate_sh_colors(coefficients, directions, degree):
 
 
 def rasterize_dense(
-    settings, means3D, means2D, opacities, shs=None, colors_precomp=None, scales=None, rotations=None, pixel_offsets=0
-):
+    settings, means3D, means2D, opacities, shs=None, colors_precomp=None, scales=None, rotations=None,
+    cov3D_precomp=None, pixel_offsets=0,
+):  # fmt: skip
     """Evaluate every Gaussian at every pixel. Return the image, radii, inverse depth and per-Gaussian pixel counts.
 
     `pixel_offsets` [N,H,W,2] is added to the centers in NDC; its gradient is the per-pixel screen-space gradient.
@@ -82,16 +88,16 @@ def rasterize_dense(
     tangent_coordinates = torch.maximum(torch.minimum(camera[:, :2] / depth, 1.3 * tangents), -1.3 * tangents)
     identity = torch.eye(2).to(tangent_coordinates).expand(len(tangent_coordinates), 2, 2)
     jacobian = torch.cat([identity, -tangent_coordinates[:, :, None]], 2) * (size / (2 * tangents * depth))[:, :, None]
-    factor = (
-        jacobian
-        @ view[:3, :3].T
-        @ (compute_reference_rotations(rotations) * (scales * settings.scale_modifier)[:, None])
-    )
-    unfiltered_covariance = factor @ factor.transpose(1, 2)
+    if cov3D_precomp is None:
+        cov3D_precomp = pack_covariances(scales * settings.scale_modifier, rotations)
+    jacobian = jacobian @ view[:3, :3].T
+    covariance_3d = cov3D_precomp[:, [0, 1, 2, 1, 3, 4, 2, 4, 5]].view(-1, 3, 3)
+    unfiltered_covariance = jacobian @ covariance_3d @ jacobian.transpose(1, 2)
     covariance = unfiltered_covariance + getattr(settings, "kernel_size", 0.3) * identity
     opacity = opacities.view(-1)
     if getattr(settings, "antialiasing", False) or hasattr(settings, "kernel_size"):
-        opacity = opacity * (unfiltered_covariance.det() / covariance.det()).clamp(min=1e-6).sqrt()
+        min_ratio = 1e-6 if hasattr(settings, "kernel_size") else 2.5e-5
+        opacity = opacity * (unfiltered_covariance.det() / covariance.det()).clamp(min=min_ratio).sqrt()
 
     centers = ((clip[:, :2] / (clip[:, 3:].clamp(min=0.1) + 1e-7) + means2D[:, :2] + 1) * size - 1) / 2
     half_trace = (covariance[:, 0, 0] + covariance[:, 1, 1]).detach() / 2

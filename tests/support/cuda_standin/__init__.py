@@ -82,9 +82,8 @@ def build_driver(replacements=(), sanitized=None):
         *build.build_macro_flags(),
         *(f"-I{directory}" for directory in include_directories),
     ]
-    headers = "".join(
-        path.read_text("utf-8") for path in (SOURCE_DIRECTORY / "device.h", include_directories[1] / "common.cuh")
-    )
+    header_paths = SOURCE_DIRECTORY / "device.h", *sorted(include_directories[1].glob("*.cuh"))
+    headers = "".join(path.read_text("utf-8") for path in header_paths)
     objects = [_compile_cached(["-c", "-x", "c++", "-", *flags], unit, headers) for unit in units]
     return _compile_cached(["-shared", "-Wl,-Bsymbolic", *build_flags, *objects])
 

@@ -13,7 +13,7 @@
 
 #define NOT_INSTRUMENTED __attribute__((noinline, no_sanitize("address")))
 
-Index threadIdx, blockIdx;
+Index threadIdx, blockIdx, gridDim;
 extern char __start_shared_memory[] __attribute__((weak)), __stop_shared_memory[] __attribute__((weak));
 
 namespace {
@@ -31,7 +31,7 @@ struct Fiber {
 
 struct Thread : Fiber {
     State state;
-    int line, sent, lane_mask, received;
+    int line, sent, source_lane, received;
     unsigned mask;
 };
 
@@ -120,8 +120,10 @@ const char* run_warp(unsigned first_thread, Order order) {
         };
         if (count < WARP_SIZE || !std::all_of(warp, warp + count, is_at_same_shuffle))
             return "divergent warp at a shuffle";
+        unsigned ballot = 0;
+        for (unsigned lane = 0; lane < count; lane++) ballot |= unsigned(warp[lane].sent != 0) << lane;
         for (unsigned lane = 0; lane < count; lane++) {
-            warp[lane].received = warp[lane ^ warp[lane].lane_mask].sent;
+            warp[lane].received = warp[lane].source_lane == BALLOT ? ballot : warp[warp[lane].source_lane].sent;
             warp[lane].state = READY;
         }
     }
@@ -150,13 +152,13 @@ const char* run_block(Order order) {
 
 int __syncthreads_or(int predicate, int line) { return suspend_thread(AT_BARRIER, line, predicate); }
 
-int __shfl_xor_sync(unsigned mask, int value, int lane_mask, int line) {
-    threads[threadIdx.x].mask = mask, threads[threadIdx.x].lane_mask = lane_mask;
-    return suspend_thread(AT_SHUFFLE, line, value);
+int exchange_bits(unsigned mask, int bits, int source_lane, int line) {
+    threads[threadIdx.x].mask = mask, threads[threadIdx.x].source_lane = source_lane;
+    return suspend_thread(AT_SHUFFLE, line, bits);
 }
 
 const char* run_grid(const std::function<void()>& kernel, Index grid, unsigned thread_count, Order order) {
-    kernel_body = &kernel;
+    kernel_body = &kernel, gridDim = grid;
     threads.reserve(MAX_THREADS);  // suspended fibers hold references to the elements
     threads.resize(thread_count);
     for (unsigned block : make_schedule(grid.x * grid.y, order)) {

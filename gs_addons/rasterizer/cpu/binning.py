@@ -7,12 +7,13 @@ import numpy as np
 from numba import prange
 
 from .jit import Array, jit_parallel, jit_serial
-from .projection import INVERSE_DEPTH, OPACITY, SPLAT_SIZE, A, B, C, X, Y, compute_tile_span
+from .projection import INVERSE_DEPTH, OPACITY, SPLAT_SIZE, P, Q, R, X, Y, compute_tile_span
 from .simd import BLOCK_HEIGHT, BLOCK_WIDTH
 
 TILE_SIZE = 32
 TILE_COLUMNS, TILE_ROWS = TILE_SIZE // BLOCK_WIDTH, TILE_SIZE // BLOCK_HEIGHT
 MIN_ALPHA = 1 / 255
+LOG_MIN_ALPHA = math.log2(MIN_ALPHA)
 # Record layout: the splat's columns, then RGB, then log₂(opacity).
 RED, GREEN, BLUE, LOG_OPACITY = range(SPLAT_SIZE, SPLAT_SIZE + 4)
 RECORD_SIZE = SPLAT_SIZE + 4
@@ -59,13 +60,14 @@ def _gather_records(
             records[index, column] = splats[row, column]
         for channel in range(3):
             records[index, RED + channel] = colors[row, channel]
-        log_opacity = math.log(splats[row, OPACITY])
-        records[index, LOG_OPACITY] = log_opacity / math.log(2.0)
+        log_opacity = math.log(splats[row, OPACITY]) / math.log(2.0)
+        records[index, LOG_OPACITY] = log_opacity
         # Bounding box of the ellipse on which alpha equals MIN_ALPHA.
-        a, b, c = np.float64(splats[row, A]), np.float64(splats[row, B]), np.float64(splats[row, C])
-        level = 2 * max(0.0, log_opacity - math.log(MIN_ALPHA)) / max(a * c - b * b, 1e-300)
-        left, right = _get_block_span(splats[row, X], math.sqrt(level * c) + margin, radii[row], width, BLOCK_WIDTH)
-        top, bottom = _get_block_span(splats[row, Y], math.sqrt(level * a) + margin, radii[row], height, BLOCK_HEIGHT)
+        p, q, r = np.float64(splats[row, P]), np.float64(splats[row, Q]), np.float64(splats[row, R])
+        extent_y = math.sqrt(max(0.0, log_opacity - LOG_MIN_ALPHA)) / r
+        extent_x = extent_y * math.sqrt(q * q + r * r) / p
+        left, right = _get_block_span(splats[row, X], extent_x + margin, radii[row], width, BLOCK_WIDTH)
+        top, bottom = _get_block_span(splats[row, Y], extent_y + margin, radii[row], height, BLOCK_HEIGHT)
         boxes[index, 0], boxes[index, 1], boxes[index, 2], boxes[index, 3] = left, right, top, bottom
 
 

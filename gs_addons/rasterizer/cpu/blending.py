@@ -4,25 +4,16 @@ The tile state holds one vector per block and plane. A negative transmittance ma
 lies outside the image. Results do not depend on the thread count.
 """
 
-import math
-
 import numpy as np
 from numba import prange
 
+from ...kernels.constants import ABSOLUTE_SUM, DEPTH_SUM, MAX_ALPHA, MIN_TRANSMITTANCE
 from . import simd
-from .binning import BLUE, GREEN, LOG_OPACITY, MIN_ALPHA, RED, TILE_COLUMNS, TILE_ROWS, TILE_SIZE
+from .binning import BLUE, GREEN, LOG_MIN_ALPHA, LOG_OPACITY, RED, TILE_COLUMNS, TILE_ROWS, TILE_SIZE
 from .jit import Array, jit_inline, jit_parallel, jit_serial
-from .projection import INVERSE_DEPTH, OPACITY, SPLAT_SIZE, A, B, C, X, Y
+from .projection import INVERSE_DEPTH, TWO_LN_2, P, Q, R, X, Y
 from .simd import BLOCK_HEIGHT, BLOCK_WIDTH, VECTOR_WIDTH
 
-MAX_ALPHA = 0.99
-MIN_TRANSMITTANCE = 1e-4
-ABS_GRADIENT = SPLAT_SIZE + 3  # gradient record layout: splat columns, RGB, summed absolute screen gradient
-GRADIENT_SIZE = ABS_GRADIENT + 1
-
-_LOG_MIN_ALPHA = math.log2(MIN_ALPHA)
-_LOG2_E = np.float32(math.log2(math.e))
-_HALF_LOG2_E = np.float32(0.5 * math.log2(math.e))
 # State planes. The four _CHANNELS planes hold color sums in the forward pass and output gradients in the backward
 # pass, where _BEHIND holds the dot product of the output gradient with the color not yet blended.
 _PIXEL_X, _PIXEL_Y, _TRANSMITTANCE, _BEHIND, _CHANNELS = range(5)
@@ -67,20 +58,19 @@ def _clip_box_to_tile(boxes: Array, index: int, top: int, left: int) -> tuple:
 
 @jit_inline
 def _load_conic(records: Array, index: int) -> tuple:
-    """Return the splat's center, the coefficients of log₂(alpha) as a quadratic form, and log₂(opacity)."""
-    a, b, c = -_HALF_LOG2_E * records[index, A], -_LOG2_E * records[index, B], -_HALF_LOG2_E * records[index, C]
-    return records[index, X], records[index, Y], a, b, c, records[index, LOG_OPACITY]
+    center = records[index, X], records[index, Y]
+    return (*center, records[index, P], records[index, Q], records[index, R], records[index, LOG_OPACITY])
 
 
 @jit_inline
 def _evaluate_splat(state: Array, base: int, conic: tuple) -> tuple:
-    """Return the offsets from the pixels to the center, log₂(alpha), transmittance and the mask of active pixels."""
-    x, y, a, b, c, log_opacity = conic
-    dx, dy = x - simd.load_vector(state, base + _PIXEL_X), y - simd.load_vector(state, base + _PIXEL_Y)
-    power = (a * dx + b * dy) * dx + c * dy * dy
+    """Return the pixels' coordinates in the splat's frame, log₂(alpha), transmittance and the mask of active pixels."""
+    x, y, p, q, r, log_opacity = conic
+    dx, dy = simd.load_vector(state, base + _PIXEL_X) - x, simd.load_vector(state, base + _PIXEL_Y) - y
+    u, v = p * dx + q * dy, r * dy
     transmittance = simd.load_vector(state, base + _TRANSMITTANCE)
-    log_alpha = power + log_opacity
-    return dx, dy, log_alpha, transmittance, (log_alpha >= _LOG_MIN_ALPHA) & (power <= 0.0) & (transmittance > 0.0)
+    log_alpha = log_opacity - u * u - v * v
+    return u, v, log_alpha, transmittance, (log_alpha >= LOG_MIN_ALPHA) & (transmittance > 0.0)
 
 
 @jit_inline
@@ -147,17 +137,16 @@ def _backprop_tile(
     for entry in range(starts[tile], starts[tile + 1]):
         index = entries[entry]
         conic = _load_conic(records, index)
-        a, b, c = records[index, A], records[index, B], records[index, C]
+        _, _, p, q, r, _ = conic
         red, green, blue = records[index, RED], records[index, GREEN], records[index, BLUE]
         first_row, end_row, first_column, end_column = _clip_box_to_tile(boxes, index, top, left)
-        # Moments of ∂loss/∂log(alpha) over the pixel offsets; all geometry gradients derive from them.
-        sum_grad = sum_x = sum_y = sum_xx = sum_xy = sum_yy = simd.broadcast_scalar(0.0)
+        sum_grad = sum_u = sum_v = sum_uu = sum_uv = sum_vv = simd.broadcast_scalar(0.0)
         grad_r = grad_g = grad_b = grad_depth = abs_grad = simd.broadcast_scalar(0.0)
         has_gradient = False
         for row in range(first_row, end_row):
             for column in range(first_column, end_column):
                 base = (row * TILE_COLUMNS + column) * _PLANE_COUNT
-                dx, dy, log_alpha, transmittance, active = _evaluate_splat(state, base, conic)
+                u, v, log_alpha, transmittance, active = _evaluate_splat(state, base, conic)
                 if not simd.reduce_any(active):
                     continue
                 has_gradient = True
@@ -175,25 +164,23 @@ def _backprop_tile(
                 simd.store_vector(state, base + _BEHIND, behind)
                 # As in the CUDA rasterizers, the gradient ignores the clamp on alpha.
                 grad_log_alpha = unclamped * (transmittance * color_dot - behind / (1.0 - alpha))
-                term_x, term_y = grad_log_alpha * dx, grad_log_alpha * dy
-                sum_grad, sum_x, sum_y = sum_grad + grad_log_alpha, sum_x + term_x, sum_y + term_y
-                sum_xx, sum_xy, sum_yy = sum_xx + term_x * dx, sum_xy + term_x * dy, sum_yy + term_y * dy
+                term_u, term_v = grad_log_alpha * u, grad_log_alpha * v
+                sum_grad, sum_u, sum_v = sum_grad + grad_log_alpha, sum_u + term_u, sum_v + term_v
+                sum_uu, sum_uv, sum_vv = sum_uu + term_u * u, sum_uv + term_u * v, sum_vv + term_v * v
                 if absgrad:
-                    abs_grad += simd.compute_abs(a * term_x + b * term_y) * (0.5 * width)
-                    abs_grad += simd.compute_abs(b * term_x + c * term_y) * (0.5 * height)
+                    abs_grad += simd.compute_abs(p * term_u) * (0.5 * TWO_LN_2 * width)
+                    abs_grad += simd.compute_abs(q * term_u + r * term_v) * (0.5 * TWO_LN_2 * height)
         if not has_gradient:
             continue
-        moment_x, moment_y = simd.reduce_sum(sum_x), simd.reduce_sum(sum_y)
-        gradients[entry, X], gradients[entry, Y] = -(a * moment_x + b * moment_y), -(b * moment_x + c * moment_y)
-        gradients[entry, A], gradients[entry, C] = -0.5 * simd.reduce_sum(sum_xx), -0.5 * simd.reduce_sum(sum_yy)
-        gradients[entry, B] = -simd.reduce_sum(sum_xy)
-        gradients[entry, OPACITY] = simd.reduce_sum(sum_grad) / records[index, OPACITY]
-        gradients[entry, RED], gradients[entry, GREEN] = simd.reduce_sum(grad_r), simd.reduce_sum(grad_g)
-        gradients[entry, BLUE] = simd.reduce_sum(grad_b)
+        gradients[entry, 0], gradients[entry, 1] = simd.reduce_sum(sum_grad), simd.reduce_sum(sum_u)
+        gradients[entry, 2], gradients[entry, 3] = simd.reduce_sum(sum_v), simd.reduce_sum(sum_uu)
+        gradients[entry, 4], gradients[entry, 5] = simd.reduce_sum(sum_uv), simd.reduce_sum(sum_vv)
+        gradients[entry, 6], gradients[entry, 7] = simd.reduce_sum(grad_r), simd.reduce_sum(grad_g)
+        gradients[entry, 8] = simd.reduce_sum(grad_b)
         if channels == 4:
-            gradients[entry, INVERSE_DEPTH] = simd.reduce_sum(grad_depth)
+            gradients[entry, DEPTH_SUM] = simd.reduce_sum(grad_depth)
         if absgrad:
-            gradients[entry, ABS_GRADIENT] = simd.reduce_sum(abs_grad)
+            gradients[entry, ABSOLUTE_SUM] = simd.reduce_sum(abs_grad)
 
 
 @jit_serial
@@ -218,7 +205,7 @@ def blend_backward(
     thread_count: int, records: Array, boxes: Array, starts: Array, entries: Array, offsets: Array,
     image: Array, grad_output: Array, absgrad: bool, gradients: Array,
 ) -> None:  # fmt: skip
-    """Write one row of the zero-initialized `gradients` per entry."""
+    """Write one row of the zero-initialized `gradients` per entry, with the columns of blending.cu's sums."""
     for thread in prange(thread_count):
         state = _allocate_state()
         for tile in range(np.int64(thread), len(starts) - 1, thread_count):

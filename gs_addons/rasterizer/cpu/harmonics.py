@@ -1,13 +1,14 @@
 """View-dependent color from real spherical harmonics up to degree 3."""
 
 import math
-from typing import Any, Optional, Tuple
+from typing import Any, Tuple
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
+from ..inputs import Camera, Gaussians
 from .covariance import compute_dot, load_vec3
 from .jit import Array, convert_to_array, jit_inline, jit_parallel
 
@@ -16,23 +17,34 @@ _K2A, _K2B, _K2C = (math.sqrt(n / math.pi) for n in (15 / 4, 5 / 16, 15 / 16))
 _K3A, _K3B, _K3C, _K3D, _K3E = (math.sqrt(n / math.pi) for n in (35 / 32, 105 / 4, 21 / 32, 7 / 16, 105 / 16))
 
 
-class SphericalHarmonics(torch.autograd.Function):
-    """Colors [N,3] from the SH coefficients `dc` [N,1,3] and `rest` [N,K,3]. Rows with radius 0 are skipped."""
+def compute_colors(gaussians: Gaussians, camera: Camera, radii: Array) -> Array:
+    """Return RGB [N,3]. Rows with radius 0 are skipped."""
+    if not camera.term_count:
+        return convert_to_array(gaussians.dc).reshape(-1, 3)
+    colors = np.zeros((len(radii), 3), np.float32)
+    dc = convert_to_array(gaussians.shs if gaussians.dc is None else gaussians.dc.view(-1, 1, 3))
+    _run_forward(dc, *_get_arguments(gaussians, camera), radii, colors)
+    return colors
 
-    @staticmethod
-    def forward(ctx: Any, dc: Tensor, rest: Tensor, means: Tensor, eye: Tensor, radii: Tensor, degree: int) -> Tensor:
-        colors = np.zeros((len(means), 3), np.float32)
-        ctx.arguments = *map(convert_to_array, (rest, means, eye[None])), (degree + 1) ** 2
-        _run_forward(convert_to_array(dc), *ctx.arguments, radii.numpy(), colors)
-        ctx.colors = colors
-        return torch.from_numpy(colors)
 
-    @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> Tuple[Optional[Tensor], ...]:
-        rest, means = ctx.arguments[:2]
-        gradients = torch.zeros(len(means), 1, 3), torch.zeros(rest.shape), torch.zeros(means.shape)
-        _run_backward(*ctx.arguments, ctx.colors, convert_to_array(grad_output), *map(Tensor.numpy, gradients))
-        return (*gradients, None, None, None)
+def backpropagate_colors(
+    gaussians: Gaussians, camera: Camera, colors: Array, grad_output: Tensor, grad_means: Tensor
+) -> Tuple[Any, Any]:
+    """Return the gradients of `dc` and `shs`, or None for an absent input, and add to `grad_means`."""
+    dc, shs = gaussians.dc, gaussians.shs
+    if shs is None:
+        return grad_output.reshape(dc.shape), None
+    grad_shs = torch.zeros(shs.shape)
+    grad_dc = grad_shs if dc is None else torch.zeros(len(shs), 1, 3)
+    gradients = map(Tensor.numpy, (grad_dc, grad_shs, grad_means))
+    _run_backward(*_get_arguments(gaussians, camera), colors, convert_to_array(grad_output), *gradients)
+    return None if dc is None else grad_dc.view(dc.shape), grad_shs
+
+
+def _get_arguments(gaussians: Gaussians, camera: Camera) -> tuple:
+    """The fourth is the index of degree 1 in `shs`."""
+    arrays = map(convert_to_array, (gaussians.shs, gaussians.means, camera.position.view(1, 3)))
+    return (*arrays, int(gaussians.dc is None), camera.term_count)
 
 
 @jit_inline
@@ -71,7 +83,9 @@ def _evaluate_basis_gradients(x: float, y: float, z: float) -> tuple:
 
 
 @jit_parallel
-def _run_forward(dc: Array, rest: Array, means: Array, eye: Array, term_count: int, radii: Array, rgb: Array) -> None:
+def _run_forward(
+    dc: Array, rest: Array, means: Array, eye: Array, first: int, term_count: int, radii: Array, rgb: Array
+) -> None:
     for row in prange(len(means)):
         if radii[row] == 0:
             continue
@@ -81,16 +95,16 @@ def _run_forward(dc: Array, rest: Array, means: Array, eye: Array, term_count: i
             basis = _evaluate_basis(x, y, z)
             for term in range(15):  # a constant trip count lets LLVM unroll the loop
                 if term < term_count - 1:
-                    red += basis[term] * rest[row, term, 0]
-                    green += basis[term] * rest[row, term, 1]
-                    blue += basis[term] * rest[row, term, 2]
+                    red += basis[term] * rest[row, first + term, 0]
+                    green += basis[term] * rest[row, first + term, 1]
+                    blue += basis[term] * rest[row, first + term, 2]
         if math.isfinite(red + green + blue):
             rgb[row, 0], rgb[row, 1], rgb[row, 2] = max(red, 0.0), max(green, 0.0), max(blue, 0.0)
 
 
 @jit_parallel
 def _run_backward(
-    rest: Array, means: Array, eye: Array, term_count: int, colors: Array, grad_output: Array,
+    rest: Array, means: Array, eye: Array, first: int, term_count: int, colors: Array, grad_output: Array,
     grad_dc: Array, grad_rest: Array, grad_means: Array,
 ) -> None:  # fmt: skip
     for row in prange(len(means)):
@@ -105,12 +119,16 @@ def _run_backward(
         grad_x = grad_y = grad_z = 0.0
         for term in range(term_count - 1):
             weight, derivative = basis[term], derivatives[term]
-            grad_rest[row, term, 0], grad_rest[row, term, 1] = weight * red, weight * green
-            grad_rest[row, term, 2] = weight * blue
-            grad_basis = red * rest[row, term, 0] + green * rest[row, term, 1] + blue * rest[row, term, 2]
+            grad_rest[row, first + term, 0], grad_rest[row, first + term, 1] = weight * red, weight * green
+            grad_rest[row, first + term, 2] = weight * blue
+            grad_basis = (
+                red * rest[row, first + term, 0]
+                + green * rest[row, first + term, 1]
+                + blue * rest[row, first + term, 2]
+            )
             grad_x, grad_y = grad_x + grad_basis * derivative[0], grad_y + grad_basis * derivative[1]
             grad_z = grad_z + grad_basis * derivative[2]
         radial = grad_x * x + grad_y * y + grad_z * z
-        grad_means[row, 0] = (grad_x - radial * x) * inverse_distance
-        grad_means[row, 1] = (grad_y - radial * y) * inverse_distance
-        grad_means[row, 2] = (grad_z - radial * z) * inverse_distance
+        grad_means[row, 0] += (grad_x - radial * x) * inverse_distance
+        grad_means[row, 1] += (grad_y - radial * y) * inverse_distance
+        grad_means[row, 2] += (grad_z - radial * z) * inverse_distance

@@ -5,7 +5,6 @@ from typing import Any, Callable
 import numba
 import numpy as np
 import torch
-from torch import Tensor
 
 Array = Any  # a numpy array inside Numba code
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -21,7 +20,7 @@ jit_inline: Decorator = numba.njit(forceinline=True, **_OPTIONS)
 np.empty(31 << 20, np.uint8)
 
 
-def convert_to_array(tensor: Tensor) -> np.ndarray:
+def convert_to_array(tensor: Any) -> np.ndarray:
     return tensor.detach().to(torch.float32).contiguous().numpy()
 
 

@@ -9,6 +9,8 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, List, NamedTuple, Sequence, Set, Tuple
 
+from ..rasterizer.variants import MODULE_NAME, Variant
+
 _RASTERIZER_PATTERN = re.compile(r"diff_\w*rast|gaussian_rast|surfel_rast")
 _EXTENSION_PATTERN = re.compile(rf"^simple_knn|^fused_ssim|{_RASTERIZER_PATTERN.pattern}")
 _SOURCE_GLOBS = "*renderer/**/*.py", "scene/*.py", "arguments/*.py"
@@ -23,6 +25,16 @@ class RasterizerUsage(NamedTuple):
     output_counts: Set[int]
     image_channels: int
     screen_columns: Set[int]
+
+    def matches_variant(self, variant: Variant) -> bool:
+        return (
+            self.modules <= {MODULE_NAME}
+            and self.settings <= {tuple(sorted(variant.settings))}
+            and self.inputs <= {*variant.inputs, *["dc"] * ("antialiasing" in variant.settings)}  # with sparse Adam
+            and self.output_counts <= {len(variant.outputs)}
+            and self.image_channels == 3
+            and self.screen_columns <= {3}
+        )
 
 
 class OutputTarget(NamedTuple):

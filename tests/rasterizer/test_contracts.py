@@ -5,10 +5,11 @@ import torch
 
 pytest.importorskip("numba")
 
-from test_rasterizer import clone_as_leaves, create_gaussians, create_settings
+from raster_scenes import clone_as_leaves, create_gaussians, create_settings
 
 from gs_addons import AddonsError
-from gs_addons.cuda_emulation.contracts import ACCELERATED, SparseGaussianAdam, build_variant_members
+from gs_addons.cuda_emulation.contracts import SparseGaussianAdam, build_variant_members
+from gs_addons.rasterizer.variants import ACCELERATED
 
 
 def render_variant(variant, settings=(), **overrides):
@@ -21,7 +22,7 @@ def render_variant(variant, settings=(), **overrides):
 
 
 def create_sh_inputs(count=15):
-    return clone_as_leaves({"dc": torch.rand(150, 1, 3), "shs": torch.rand(150, count, 3)})
+    return {"dc": torch.rand(150, 1, 3, requires_grad=True), "shs": torch.rand(150, count, 3, requires_grad=True)}
 
 
 @pytest.mark.parametrize(
