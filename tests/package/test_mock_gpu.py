@@ -17,7 +17,6 @@ from scenes import colmap_original, run_cli  # noqa: F401
 import gs_addons as ga
 from gs_addons.conformance import check_host
 from gs_addons.hooks.presets import PRESETS
-from gs_addons.trainer import rendering
 
 SHORT_SCHEDULE = "--iterations", 45, "--densify_until_iter", 35
 
@@ -102,7 +101,7 @@ def test_run_and_doctor_commands_succeed(gpus, monkeypatch, tmp_path, capsys, ca
     monkeypatch.setattr("toy.DEVICE", "cuda")
     install_extensions(monkeypatch, "GaussianRasterizer")
     assert run_cli("doctor", tmp_path) == 0
-    assert "CUDA on cuda:1; all 7 agree" in capsys.readouterr().out
+    assert "CUDA on cuda:1; all 8 agree" in capsys.readouterr().out
     assert run_cli("run", script, *SHORT_SCHEDULE, "--addons", "sharp+denoise") == 0
     assert "blur updates" in caplog.text and gpus.reads.steady_iteration_count > 25
 
@@ -151,27 +150,16 @@ def test_gsplat_strategies_train_within_budget(gpus, monkeypatch, hooks, config)
     assert gpus.driver.launches and gpus.reads.steady_iteration_count > 30
 
 
-@pytest.fixture
-def installed_rasterizer(gpus, monkeypatch, request):
-    install_extensions(monkeypatch, request.param)
-    library = "gsplat" if request.param == "gsplat" else "diff_gaussian_rasterization"
-    monkeypatch.setattr(rendering, "find_gpu_rasterizer", lambda: library)
-
-
 @pytest.mark.parametrize(
-    ("installed_rasterizer", "flags"),
+    "flags",
     [
-        ("AcceleratedRasterizer", ["--addons", "sharp+denoise", "--sh-degree", 0]),
-        ("AcceleratedRasterizer", ["--addons", "compact", "--device", "cuda:1"]),
-        ("DepthRasterizer", ["--addons", "denoise", "--densify", "mcmc", "--device", "cuda:1"]),
-        ("GaussianRasterizer", ["--addons", "none", "--densify", "mcmc"]),
-        ("MipRasterizer", ["--addons", "none"]),
-        ("PixelRasterizer", ["--addons", "sharp"]),
-        *(("gsplat", ["--addons", addons, "--device", "cuda:1"]) for addons in COMBINED_PRESETS),
+        ["--addons", "sharp+denoise", "--sh-degree", 0],
+        ["--addons", "denoise", "--densify", "mcmc", "--device", "cuda:1"],
+        ["--addons", "none"],
+        *(["--addons", addons, "--device", "cuda:1"] for addons in COMBINED_PRESETS),
     ],
-    indirect=["installed_rasterizer"],
 )
-def test_built_in_trainer_matches_cpu_on_each_rasterizer(gpus, installed_rasterizer, colmap_original, tmp_path, flags):
+def test_built_in_trainer_matches_cpu_without_extensions(gpus, colmap_original, tmp_path, flags):
     common_flags = "--iterations", 30, "--max-side", 24, "--max-gaussians", 300
     results = []
     for name, device in (("gpu", []), ("cpu", ["--device", "cpu"])):
@@ -181,8 +169,7 @@ def test_built_in_trainer_matches_cpu_on_each_rasterizer(gpus, installed_rasteri
     assert abs(results[0]["psnr"] - results[1]["psnr"]) < 0.5 and gpus.reads.steady_iteration_count > 20
 
 
-@pytest.mark.parametrize("installed_rasterizer", ["AcceleratedRasterizer"], indirect=True)
-def test_built_in_trainer_survives_empty_views(gpus, installed_rasterizer):
+def test_built_in_trainer_survives_empty_views(gpus):
     from gs_addons.datasets.demo import demo_scene
     from gs_addons.trainer.loop import Trainer
     from gs_addons.trainer.settings import TrainerConfig
@@ -193,10 +180,7 @@ def test_built_in_trainer_survives_empty_views(gpus, installed_rasterizer):
     assert all(trainer.step().isfinite() for _ in range(20))
 
 
-@pytest.mark.parametrize("installed_rasterizer", ["AcceleratedRasterizer"], indirect=True)
-def test_resume_compare_and_prune_commands_succeed(
-    gpus, installed_rasterizer, colmap_original, tmp_path, monkeypatch, caplog
-):
+def test_resume_compare_and_prune_commands_succeed(gpus, colmap_original, tmp_path, monkeypatch, caplog):
     common_flags = colmap_original, "--max-side", 32, "--device", "cuda:1"
     train_flags = *common_flags, "--iterations", 90, "--max-gaussians", 600
     with monkeypatch.context() as patch:

@@ -1,6 +1,6 @@
 """Two mock GPUs that reject mixed-device operations and device-to-host reads in steady-state iterations.
 
-The code under test takes its CUDA branches. Kernels run on the emulated driver, and the CPU rasterizer renders.
+The code under test takes its CUDA branches. Kernels run on the emulated driver, and compiled extensions on the CPU.
 """
 
 import contextlib
@@ -13,9 +13,10 @@ import cuda_standin
 import torch
 import torch._dynamo  # optimizers import it, and it must see the real torch.cuda
 
-from gs_addons.cpu import rasterizer
 from gs_addons.cuda_emulation import gsplat as gsplat_emulation
 from gs_addons.cuda_emulation import install as emulation
+from gs_addons.rasterizer import variants
+from gs_addons.rasterizer.cpu.cpu_pass import CpuPass
 
 from .placement import DevicePlacementMode, collect_tensors, get_gpu_index, make_device, tag_tensors
 from .reads import DeviceReadDetector
@@ -43,7 +44,10 @@ class MockGpus:
         monkeypatch.setattr(torch, "Generator", self._make_generator_class())
         self._patch_autograd(monkeypatch)
         self._patch_serialization(monkeypatch)
-        monkeypatch.setattr(rasterizer, "rasterize_gaussians", self._wrap_extension(rasterizer.rasterize_gaussians))
+        functions = variants.rasterize_gaussians, self._wrap_extension(variants.rasterize_gaussians)
+        monkeypatch.setattr(
+            variants, "rasterize_gaussians", lambda s, o, **inputs: functions[o.is_opaque](s, o, **inputs)
+        )
         monkeypatch.setattr(gsplat_emulation, "rasterization", self._wrap_extension(gsplat_emulation.rasterization))
 
     def _get_index(self, device=None):
@@ -100,7 +104,7 @@ class MockGpus:
 
         def wrap_backward(apply):
             def run_backward(ctx, *gradients):
-                if ctx._forward_cls.__module__.startswith("gs_addons.cpu"):
+                if isinstance(getattr(ctx, "raster_pass", None), CpuPass):
                     return apply(ctx, *gradients)
                 with self.placement:
                     return apply(ctx, *tag_tensors(gradients, self.placement.backward_gpu))
@@ -126,16 +130,13 @@ class MockGpus:
         @functools.wraps(function)
         def call_extension(*args, **kwargs):
             gpu, gpus = self.placement.current_gpu, {get_gpu_index(tensor) for tensor in collect_tensors(args, kwargs)}
-            is_cpu_rasterizer_call = gpus == {None} and isinstance(args[0], rasterizer.GaussianRasterizationSettings)
-            assert is_cpu_rasterizer_call or gpus == {gpu}, (
-                f"rasterizer on cuda:{gpu} received tensors on {[*map(make_device, gpus)]}"
-            )
+            assert gpus == {gpu}, f"rasterizer on cuda:{gpu} received tensors on {[*map(make_device, gpus)]}"
             with torch._C.DisableTorchFunction():
                 result = function(*args, **kwargs)
                 if kwargs.get("absgrad") and result[2]["means2d"].requires_grad:
                     screen = result[2]["means2d"]
                     screen.register_hook(lambda gradient: tag_tensors([screen.absgrad, gradient], gpu)[1])
-            return tag_tensors(result, None if is_cpu_rasterizer_call else gpu)
+            return tag_tensors(result, gpu)
 
         return call_extension
 

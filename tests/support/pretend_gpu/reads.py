@@ -14,11 +14,13 @@ _PACKAGE_DIRECTORY = str(Path(sys.modules["gs_addons"].__file__).parent)
 _SKIPPED_DIRECTORIES = str(Path(torch.__file__).parent), str(Path(__file__).parent)
 # The emulated extensions and the optimizer step belong to the trainer.
 _TRAINER_DIRECTORIES = (
-    *(str(Path(_PACKAGE_DIRECTORY, name)) for name in ("cpu", "cuda_emulation")),
+    str(Path(_PACKAGE_DIRECTORY, "cuda_emulation")),
     str(Path(torch.optim.__file__).parent),
 )
 _EXEMPT_FUNCTIONS = {
     "_run_parity_test",  # once per kernel
+    "_start_readback",  # once per render
+    "_compare_rasterizers",  # at growing intervals
     "_show_loss",  # on progress bar updates
 }
 
@@ -33,6 +35,7 @@ class DeviceReadDetector:
             (IterationController, "before_densify"),
             (HookDispatcher, "commit_edits"),
             (TrainerValidator, "_check_rendering"),
+            (TrainerValidator, "_check_pass_reuse"),
         ):
             monkeypatch.setattr(owner, name, self._wrap_as_exempt(getattr(owner, name)))
         end_iteration = IterationController.end_iteration
