@@ -4,7 +4,7 @@ Downscaling the images is not sufficient, because the trainer's constants assume
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from gs_addons.datasets.views import Scene, View
 GRAD_THRESHOLD = 2e-4
 DOWNSCALE_FACTOR, REDUCED_SIDE, PIXELS_PER_POINT = 8, 160, 8
 WINDOW_SIDE = 96
+INDOOR_MAX_GAUSSIANS = 100_000
 FEW_VIEW_COUNT, NARROW_VIEW_COUNT = 24, 32
 _UNLIMITED_SIDE = 1_000_000
 
@@ -31,6 +32,7 @@ class BenchmarkScene(NamedTuple):
     grad_threshold: float = GRAD_THRESHOLD
     extent_scale: int = 1  # factor applied to `extent`; the size threshold for pruning must be divided by it
     sh_degree: int = 1
+    max_gaussians: Optional[int] = None
     name: str = ""
     digest: str = ""
     directory: None = None
@@ -47,6 +49,16 @@ class BenchmarkScene(NamedTuple):
 def load_full_size(directory, device):
     scene = load_scene(directory, 1600).to(device)
     return BenchmarkScene(scene.train_views, scene.test_views, scene.points, scene.colors, scene.extent, sh_degree=3)
+
+
+def load_indoor(directory, device):
+    """Small images with every initial point, SH degree 3 and unscaled constants. It reproduces fog in a room."""
+    scene = load_scene(directory, REDUCED_SIDE).to(device)
+    max_gaussians = max(INDOOR_MAX_GAUSSIANS, len(scene.points))
+    return BenchmarkScene(
+        scene.train_views, scene.test_views, scene.points, scene.colors, scene.extent, sh_degree=3,
+        max_gaussians=max_gaussians,
+    )  # fmt: skip
 
 
 def load_reduced(directory, device, select_views=list):

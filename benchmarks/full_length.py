@@ -40,6 +40,7 @@ MODELS = {
     "window": downscaled_scenes.load_window,
     "few-views": downscaled_scenes.load_few_views,
     "narrow-baseline": downscaled_scenes.load_narrow_baseline,
+    "indoor": downscaled_scenes.load_indoor,
     "full-size": downscaled_scenes.load_full_size,
 }
 # (image name, x, y) of each window, for scenes whose most visible point is not representative.
@@ -56,6 +57,7 @@ RUNS = {
     "mcmc": ("none", lambda count: {"densify": "mcmc", "max_gaussians": count // 2}),
     "denoise": ("mcmc", lambda count: {"addons": "denoise", "densify": "mcmc", "max_gaussians": count // 2}),
 }
+PSNR_NAMES = "psnr", "worst_psnr"
 RATIO_NAMES = "lpips", "gaussians", "peak_gaussians", "seconds"
 
 
@@ -78,6 +80,7 @@ def train_case(loader, overrides, default_iterations, thread_count, directory, d
     device = choose_device(device_name)
     scene = loader(device)
     settings = TrainerConfig(**{"sh_degree": scene.sh_degree, **overrides}, densify_grad_threshold=scene.grad_threshold)
+    settings = dataclasses.replace(settings, max_gaussians=settings.max_gaussians or scene.max_gaussians)
     image_count = math.ceil(len(scene.train_views) * HOLD_OUT_EVERY / (HOLD_OUT_EVERY - 1))
     preset_iterations = get_iteration_count(settings.create_hooks(), default_iterations, image_count)
     settings = dataclasses.replace(settings, iterations=overrides.get("iterations", preset_iterations))
@@ -85,7 +88,10 @@ def train_case(loader, overrides, default_iterations, thread_count, directory, d
     # On a CPU, measure process time, which is nearly independent of other load.
     clock = SimpleNamespace(perf_counter=time.process_time) if device.type == "cpu" else time
     prune_size = model._PRUNE_SIZE / scene.extent_scale
-    with mock.patch.object(model, "_PRUNE_SIZE", prune_size), mock.patch.object(loop, "time", clock):
+    # The scene's own limit only bounds the CPU time, so it must not thin out the initial points.
+    initial_fraction = 1.0 if scene.max_gaussians else loop._INITIAL_BUDGET_FRACTION
+    loop_overrides = mock.patch.multiple(loop, time=clock, _INITIAL_BUDGET_FRACTION=initial_fraction)
+    with mock.patch.object(model, "_PRUNE_SIZE", prune_size), loop_overrides:
         train_scene(scene, settings, directory, device)
 
 
@@ -111,19 +117,21 @@ def run_benchmark(options, loaders, run_settings):
 
 def get_means(results, case, name):
     entry = next(entry for entry in results.scene_summaries[case] if entry["name"] == name)
-    return {key: entry[key]["mean"] if entry[key] else math.nan for key in ("psnr", *RATIO_NAMES)}
+    return {key: entry[key]["mean"] if entry[key] else math.nan for key in (*PSNR_NAMES, *RATIO_NAMES)}
 
 
 def print_relative_results(results, name, reference):
     rows = {}
     for case in results.scene_summaries:
         actual, expected = get_means(results, case, name), get_means(results, case, reference)
-        rows[case] = [actual["psnr"] - expected["psnr"], *(actual[key] / expected[key] for key in RATIO_NAMES)]
+        rows[case] = [actual[key] - expected[key] for key in PSNR_NAMES] + [
+            actual[key] / expected[key] for key in RATIO_NAMES
+        ]
     rows["median"] = list(map(statistics.median, zip(*rows.values())))
-    header = [f"`{name}` relative to `{reference}`", "PSNR", "LPIPS", "Gaussians", "peak", "time"]
+    header = [f"`{name}` relative to `{reference}`", "PSNR", "worst view", "LPIPS", "Gaussians", "peak", "time"]
     cells = (
-        [case, f"{psnr:+.2f} dB", f"{lpips - 1:+.1%}", *(f"{ratio:.2f}×" for ratio in ratios)]
-        for case, (psnr, lpips, *ratios) in rows.items()
+        [case, f"{psnr:+.2f} dB", f"{worst_psnr:+.2f} dB", f"{lpips - 1:+.1%}", *(f"{ratio:.2f}×" for ratio in ratios)]
+        for case, (psnr, worst_psnr, lpips, *ratios) in rows.items()
     )
     print_table(header, cells)
 
@@ -142,7 +150,7 @@ def parse_options():
     parser.add_argument("scenes", type=Path)
     names_help = "scene names; few-views and narrow-baseline use only the first"
     parser.add_argument("--names", type=split_commas, default="garden,caliterra,skull", help=names_help)
-    parser.add_argument("--models", type=split_commas, default=",".join(list(MODELS)[:-1]), help=", ".join(MODELS))
+    parser.add_argument("--models", type=split_commas, default=",".join(list(MODELS)[:-2]), help=", ".join(MODELS))
     parser.add_argument("--cases", type=split_commas, help="run only these cases, such as window-garden-paving")
     center_help = "IMAGE,X,Y: center a window on this pixel instead of the default ones"
     parser.add_argument("--center", type=parse_center, action="append", default=[], help=center_help)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 from .common.errors import AddonsError, require
+from .common.exit_status import set_exit_status
 from .common.files import count_images
 from .common.log import logger
 from .core.count_policy import validate_count_limits
@@ -17,6 +18,7 @@ from .core.hook import Hook
 from .core.renderer import UnrenderableViews
 from .engine.checkpoint import register_numpy_safe_globals
 from .engine.checkpoint_flags import CheckpointInfo, read_checkpoint_info
+from .engine.run_record import DEGRADED_EXIT_STATUS
 from .gsplat import example
 from .hooks.length import get_iteration_count, plan_settings, shortens_run
 from .hooks.presets import CHOICES, preset, select_settings
@@ -183,6 +185,8 @@ def attach(
         _call_or_exit(after_step, iteration)
         if iteration == runner.run.schedule.iterations and output_directory and shortens_run(hooks):
             archive_later_models(output_directory, iteration)
+        if iteration == runner.run.schedule.iterations and runner.status == "degraded":
+            set_exit_status(DEGRADED_EXIT_STATUS)
 
     wrap_method(runner, "after_backward", _call_or_exit)
     wrap_method(runner, "after_step", end_iteration)

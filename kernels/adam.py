@@ -1,6 +1,6 @@
 """The launcher of adam.cu."""
 
-from typing import Optional, Tuple
+from typing import Any, Optional, Tuple
 
 from torch import Tensor
 
@@ -22,7 +22,7 @@ def apply_adam_step(
     count, (beta1, beta2) = parameter.numel(), betas
     factors = 1 - beta1, 1 - beta2, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, eps
     grid = count_blocks(count, ELEMENTWISE_BLOCK_SIZE * ADAM_ITEMS), 1
-    arguments = parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count
+    arguments: Tuple[Any, ...] = parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count
     if row_mask is None:
         launch_kernel("adam", "adam_update", grid, *arguments)
     else:

@@ -179,7 +179,10 @@ def _print_results(results: Results) -> None:
     for entry in filter(lambda entry: entry["psnr"], results.summary):
         statistics: Dict[str, Any] = {name: entry[name] or {"mean": None} for name in ("psnr", "ssim", "lpips")}
         verdicts = [f"{name.upper()} {value['verdict']}" for name, value in statistics.items() if "verdict" in value]
-        means = format_metrics({name: summary["mean"] for name, summary in statistics.items()})
+        worst_psnr = entry["worst_psnr"] and entry["worst_psnr"]["minimum"]
+        means = format_metrics(
+            {"worst_psnr": worst_psnr, **{name: value["mean"] for name, value in statistics.items()}}
+        )
         print("; ".join([f"{entry['name']}: {means}, {entry['gaussians']['mean']:,.0f} Gaussians", *verdicts]))
     for problem in results.problems:
         print("{status}: {scene}, {name}, seed {seed}: {cause}".format(**problem))

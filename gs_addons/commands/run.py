@@ -89,6 +89,6 @@ def _run_as_main(script: Path, contents: bytes, arguments: List[str]) -> int:
     try:
         exec(compile(_parse_with_original_lines(script, contents), name, "exec", dont_inherit=True), vars(module))
     except SystemExit as script_exit:
-        if script_exit.code:
+        if script_exit.code and (script_exit.code != DEGRADED_EXIT_STATUS or "degraded" not in finished_statuses):
             raise
     return DEGRADED_EXIT_STATUS if "degraded" in finished_statuses else 0

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..common.errors import require
 from ..core.edit import Edit
 from ..core.primitives import Primitives
+from ..core.rows import Column
 from ..ops.geometry import SH_DC
 from .events import EventCode, EventLog
 from .row_state import RowState
@@ -79,9 +80,12 @@ def merge_prune_masks(edits: Sequence[Edit]) -> Optional[Tensor]:
     return torch.stack(masks).any(0) if masks else None
 
 
-def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit) -> None:
+def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit, inherits_variance: bool = False) -> None:
     """If two edits change the same value, the first takes precedence."""
     columns = model.columns() + row_state.get_columns()
+    if inherits_variance:
+        variance_ids = set(map(id, model.get_variance_tensors()))
+        columns = [Column(column.tensor) if id(column.tensor) in variance_ids else column for column in columns]
     writes: List[Write] = []
 
     def add_writes(rows: Tensor, values: Mapping[str, Tensor], source_rows: Tensor) -> None:

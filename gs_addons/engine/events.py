@@ -34,6 +34,7 @@ class EventCode(str, enum.Enum):
     BUDGET_RESTORED = "budget_restored"
     FINAL_COUNT_RESTORED = "final_count_restored"
     HOOKS_DROPPED = "hooks_dropped"
+    DIVERGED = "diverged"
 
 
 # A run with one of these events keeps its model, but did not do all that was requested.
@@ -44,6 +45,7 @@ DEGRADED_CODES = (
     EventCode.FULL_PRUNE_IGNORED,
     EventCode.LATE_EDIT_IGNORED,
     EventCode.FINAL_COUNT_MISSED,
+    EventCode.DIVERGED,
 )
 # Log level and message template. The template's fields are `hook`, `iteration` and the keys of `details`.
 MESSAGES = {
@@ -65,6 +67,10 @@ MESSAGES = {
     EventCode.BUDGET_RESTORED: (INFO, "continuing with the checkpoint's budget of {budget}"),
     EventCode.FINAL_COUNT_RESTORED: (INFO, "continuing with the checkpoint's final_gaussians={final_count}"),
     EventCode.HOOKS_DROPPED: (WARNING, "the checkpoint was trained with {names}, which this run does not use"),
+    EventCode.DIVERGED: (
+        WARNING,
+        "training diverged: the PSNR of {subject} fell from {before:.1f} dB at iteration {start:,} to {after:.1f} dB",
+    ),
 }
 
 

@@ -115,7 +115,8 @@ class HookDispatcher:
         state, model = self.state, self.model
         edits = resolve_edit_conflicts(edits, model.get_global_count(), state.budget, self.event_log)
         with self.gather_model() as model_view:
-            apply_edits(model, self.rows, *model_view.get_local_edits([edit for _, edit in edits]))
+            local_edits = model_view.get_local_edits([edit for _, edit in edits])
+            apply_edits(model, self.rows, *local_edits, inherits_variance=any(h.inherits_variance for h in self.hooks))
         self.commit_count += 1
         for hook_name, (change, split, prune) in edits:
             for counter, part in (("changed", change), ("split", split)):

@@ -10,6 +10,7 @@ from ..core import Candidates, Hook, Primitives, Run
 from .checkpoint import HookCheckpoint
 from .count_enforcer import CountEnforcer
 from .densification import Densification
+from .divergence import DivergenceMonitor
 from .events import Event, EventCode, format_event
 from .hook_dispatcher import HookDispatcher
 from .row_state import RowState
@@ -32,6 +33,7 @@ class IterationController:
         self._state, self._model, self._log = dispatcher.state, dispatcher.model, dispatcher.event_log
         self._enforcer = CountEnforcer(dispatcher, final_count_hook)
         self._validator, self._checkpoint = TrainerValidator(dispatcher), HookCheckpoint(dispatcher, recorder)
+        self._divergence_monitor = DivergenceMonitor(dispatcher)
         self.densification = Densification(dispatcher, splitter)
         self.run = AdapterRun(self._state, self._model, dispatcher.run.renderer, dispatcher.rows)
         self.is_in_iteration = False
@@ -157,6 +159,7 @@ class IterationController:
         if self._dispatcher.commit_count != commit_count:
             self._record_count()
         self.densification.end_densification(iteration)
+        self._divergence_monitor.check_iteration(iteration)
         self.is_in_iteration = False
         if iteration == schedule.iterations and not self._recorder.is_finished:
             self.finish_run()

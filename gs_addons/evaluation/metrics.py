@@ -1,7 +1,7 @@
 """Image quality metrics on held-out views."""
 
 import statistics
-from typing import Callable, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import torch
 from torch import Tensor
@@ -27,8 +27,12 @@ def compute_image_metrics(image: Tensor, gt_image: Tensor, mask: Optional[Tensor
 
 
 def average_metrics(view_metrics: List[Metrics]) -> Metrics:
-    values_by_name = {name: [row[name] for row in view_metrics if row[name] is not None] for name in view_metrics[0]}
-    return {name: statistics.fmean(values) if values else None for name, values in values_by_name.items()}  # type: ignore[arg-type]
+    """The means over the views, and the lowest PSNR as `worst_psnr`."""
+    values_by_name: Dict[str, Any] = {
+        name: [row[name] for row in view_metrics if row[name] is not None] for name in view_metrics[0]
+    }
+    means = {name: statistics.fmean(values) if values else None for name, values in values_by_name.items()}
+    return {**means, "worst_psnr": min(values_by_name["psnr"])}
 
 
 @torch.no_grad()
@@ -40,4 +44,5 @@ def evaluate_views(render_image: Callable[[View], Tensor], views: Sequence[View]
 
 def format_metrics(metrics: Metrics) -> str:
     lpips = "" if metrics["lpips"] is None else f", LPIPS {metrics['lpips']:.4f}"
-    return f"PSNR {metrics['psnr']:.2f} dB, SSIM {metrics['ssim']:.4f}{lpips}"
+    worst = "" if metrics.get("worst_psnr") is None else f", worst view {metrics['worst_psnr']:.2f} dB"
+    return f"PSNR {metrics['psnr']:.2f} dB, SSIM {metrics['ssim']:.4f}{lpips}{worst}"

@@ -33,6 +33,9 @@ class ShortSchedule(Hook):
 
     key: ClassVar[str] = "schedule"
     reads_scales: ClassVar[bool] = False
+    # From a zero second moment, with no bias correction left, Adam moves a new Gaussian by up to 30 learning rates per
+    # gradient. At raised rates, large children then regrow before their next split, and multiply into fog.
+    inherits_variance: ClassVar[bool] = True
 
     length: float = 0.2
     position: float = 1.1

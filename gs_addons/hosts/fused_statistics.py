@@ -23,7 +23,7 @@ class UnindexedStatistics:
             wrap_method(model, _METHOD_NAME, self._add_statistics)
 
     def _add_statistics(self, add: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        mask = args[1] if len(args) > 1 else None
+        mask: Any = args[1] if len(args) > 1 else None
         is_mask = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.dim() == 1
         if not is_mask or self._matches_original is False or torch.is_grad_enabled():
             return add(*args, **kwargs)

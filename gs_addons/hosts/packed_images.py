@@ -49,12 +49,12 @@ class _ImageAttribute:
         del vars(view)[self._name]
 
 
-def pack_images(views: Iterable[Any]) -> int:
-    """Return the number of images that were packed."""
+def pack_images(views: Iterable[Any], device: torch.device) -> int:
+    """Pack the images that are on `device`, and return their number."""
     packed_count = 0
     for view, name in ((view, name) for view in views for name in _ATTRIBUTES):
-        image = getattr(view, "__dict__", {}).get(name)
-        is_plain = type(image) is Tensor and image.is_cuda and image.dtype == torch.float32 and not image.requires_grad
+        image: Any = getattr(view, "__dict__", {}).get(name)
+        is_plain = type(image) is Tensor and image.device == device and image.dtype == torch.float32 and not image.requires_grad
         attribute = inspect.getattr_static(type(view), name, None)
         if not (is_plain and isinstance(attribute, (_ImageAttribute, type(None)))):
             continue

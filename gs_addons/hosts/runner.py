@@ -94,8 +94,8 @@ class Runner:
             UnindexedStatistics(self._host.model, lambda: count_call(STATISTICS_UPDATES))
         if fusion.images and isinstance(self.run.renderer.views, list):
             scene = getattr(view_source, "__self__", None)  # a patched script passes `scene.getTrainCameras`
-            test_views = getattr(scene, "getTestCameras", list)()
-            count_call(PACKED_IMAGES, pack_images([*self.run.renderer.views, *test_views]))
+            test_views: Any = getattr(scene, "getTestCameras", list)()
+            count_call(PACKED_IMAGES, pack_images([*self.run.renderer.views, *test_views], self._host.device))
 
     @property
     def adds_noise(self) -> bool:

@@ -143,8 +143,8 @@ class CudaPass(RasterPass):
         camera, grid = self.camera, (self._segments.shape[0], 1)
         is_general = sums_absolute_gradient or grad_depth is not None or camera.ray_offsets is not None
         sums = colors.new_zeros((colors.shape[0], GENERAL_SUM_COUNT if is_general else SUM_COUNT))
-        arguments = self._segments, self._keys, self._splats, colors, camera.background, foreground
-        arguments += (camera.width, camera.height, grad_image, sums)
+        tiles = self._segments, self._keys, self._splats
+        arguments = *tiles, colors, camera.background, foreground, camera.width, camera.height, grad_image, sums
         if is_general:
             # Few runs need the inverse depth here, and the trainer may have changed its copy in place.
             inverse_depth = None if grad_depth is None else self._blend(launcher, colors, camera.background)[2]

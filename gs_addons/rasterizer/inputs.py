@@ -20,16 +20,16 @@ _ARGUMENT_NAMES = (
 
 
 class Gaussians(NamedTuple):
-    """The differentiable inputs, or their gradients."""
+    """The differentiable inputs, or their gradients. Each field of type Any is a tensor or None."""
 
     means: Tensor
-    screen_points: Optional[Tensor]  # only receives the screen gradient, in normalized device coordinates
-    scales: Optional[Tensor]
-    rotations: Optional[Tensor]
+    screen_points: Any  # only receives the screen gradient, in normalized device coordinates
+    scales: Any
+    rotations: Any
     opacities: Tensor
-    dc: Optional[Tensor]  # SH degree 0, or final colors if `Camera.term_count` is 0
-    shs: Optional[Tensor]  # starts at degree 1 if there is `dc`
-    covariances: Optional[Tensor]  # xx, xy, xz, yy, yz, zz
+    dc: Any  # SH degree 0, or final colors if `Camera.term_count` is 0
+    shs: Any  # starts at degree 1 if there is `dc`
+    covariances: Any  # xx, xy, xz, yy, yz, zz
 
 
 class RasterOptions(NamedTuple):

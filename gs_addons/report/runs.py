@@ -14,7 +14,7 @@ from ..trainer.job import METRICS_FILENAME
 from .host_runs import HOST_METRICS_FILENAME, HOST_PREVIEW_FILENAME, evaluate_host_run
 from .scheduler import Job
 
-METRIC_NAMES = "psnr", "ssim", "lpips", "gaussians", "peak_gaussians", "seconds"
+METRIC_NAMES = "psnr", "ssim", "lpips", "gaussians", "peak_gaussians", "seconds", "worst_psnr"
 RESCALED_LPIPS = "rescaled"  # the convention of results that do not name one
 _PREVIEW_FILENAMES = HOST_PREVIEW_FILENAME, "view_1.png", "view_0.png"  # view 0 is at the edge of the capture
 
@@ -43,6 +43,7 @@ def read_run(job: Job, device: torch.device) -> FinishedRun:
         else:
             stored, grid_images = evaluate_host_run(directory, device)
             load_images = grid_images.copy  # type: ignore[assignment]
+        stored = {"worst_psnr": None, **stored}  # release 0.3.0 did not store it
         metrics, counts = {key: stored[key] for key in METRIC_NAMES}, stored["counts"]
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise AddonsError(f"{path} was not written by gs-addons") from error

@@ -61,6 +61,7 @@ def _compute_statistics(values_by_scene: List[List[float]]) -> Optional[Dict[str
     return {
         "mean": statistics.fmean(map(statistics.fmean, values_by_scene)),
         "deviation": None if variance is None else math.sqrt(variance) / len(values_by_scene),
+        "minimum": min(map(min, values_by_scene)),
         "runs": sum(map(len, values_by_scene)),
     }
 

@@ -14,6 +14,7 @@ _FORMULA_PREFIXES = "=", "+", "-", "@", "\t", "\r"
 _RUN_FIELDS = "seed", "status", "lpips_convention"
 _LATEX_COLUMNS = {
     "psnr": (r"PSNR $\uparrow$", ".2f"),
+    "worst_psnr": (r"Worst view $\uparrow$", ".2f"),
     "ssim": (r"SSIM $\uparrow$", ".3f"),
     "lpips": (r"LPIPS $\downarrow$", ".3f"),
     "gaussians": ("Gaussians", ",.0f"),
@@ -46,7 +47,8 @@ def format_json(results: Results) -> bytes:
 def format_csv(results: Results) -> bytes:
     """Write one row per run. For spreadsheets, a leading quote escapes formulas and the BOM declares UTF-8."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, ["scene", "name", "folder", *METRIC_NAMES, *_RUN_FIELDS], extrasaction="ignore")
+    columns = ["scene", "name", "folder", *METRIC_NAMES[:-1], *_RUN_FIELDS, METRIC_NAMES[-1]]  # new columns go last
+    writer = csv.DictWriter(text, columns, extrasaction="ignore")
     writer.writeheader()
     for row in [*_build_rows(results), *(problem for problem in results.problems if problem["status"] == "failed")]:
         formulas = {k: v for k, v in row.items() if isinstance(v, str) and v.startswith(_FORMULA_PREFIXES)}
@@ -79,7 +81,7 @@ def _format_latex_cell(key: str, metric: Optional[Dict[str, Any]], column: List[
     if metric is None:
         return "--"
     number_format, select_best = _LATEX_COLUMNS[key][1], max if HIGHER_IS_BETTER.get(key) else min
-    text = format(metric["mean"], number_format)
+    text = format(metric["minimum" if key == "worst_psnr" else "mean"], number_format)
     is_best = key in HIGHER_IS_BETTER and text == format(select_best(m["mean"] for m in column if m), number_format)
     return (rf"\textbf{{{text}}}" if is_best else text) + r"\rlap{$^*$}" * (
         metric.get("verdict") in ("better", "worse")

@@ -21,6 +21,7 @@ _EXEMPT_FUNCTIONS = {
     "_run_parity_test",  # once per kernel
     "_start_readback",  # once per render
     "_compare_rasterizers",  # at growing intervals
+    "_measure_psnrs",  # six times per run
     "_show_loss",  # on progress bar updates
 }
 
