@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar, Dict, Mapping, NamedTuple, Optional
+from typing import Any, ClassVar, Dict, Mapping, NamedTuple, Optional, Tuple
 
 from torch import Tensor
 
@@ -34,7 +34,7 @@ class Hook:
     replaces_noise: ClassVar[bool] = False  # disables the position noise of an MCMC trainer, where supported
     reads_scales: ClassVar[bool] = True  # if False, the hook also supports models with a nonstandard scale encoding
     ends_growth: ClassVar[bool] = False  # the trainer may not densify or reset opacities after `schedule.growth_end`
-    inherits_variance: ClassVar[bool] = False  # the children of the hooks' splits keep their parent's `exp_avg_sq`
+    inherited_variances: ClassVar[Tuple[str, ...]] = ()  # fields whose `exp_avg_sq` a split's children inherit
     fills_budget: ClassVar[bool] = False  # under a budget, every row with priority > 0 is selected
 
     @property

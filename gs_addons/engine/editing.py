@@ -80,12 +80,11 @@ def merge_prune_masks(edits: Sequence[Edit]) -> Optional[Tensor]:
     return torch.stack(masks).any(0) if masks else None
 
 
-def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit, inherits_variance: bool = False) -> None:
+def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit, inherited_variances: Sequence[str] = ()) -> None:
     """If two edits change the same value, the first takes precedence."""
     columns = model.columns() + row_state.get_columns()
-    if inherits_variance:
-        variance_ids = set(map(id, model.get_variance_tensors()))
-        columns = [Column(column.tensor) if id(column.tensor) in variance_ids else column for column in columns]
+    variance_ids = {id(model.get_variance(field)) for field in inherited_variances if model.has_field(field)}
+    columns = [Column(column.tensor) if id(column.tensor) in variance_ids else column for column in columns]
     writes: List[Write] = []
 
     def add_writes(rows: Tensor, values: Mapping[str, Tensor], source_rows: Tensor) -> None:

@@ -116,7 +116,8 @@ class HookDispatcher:
         edits = resolve_edit_conflicts(edits, model.get_global_count(), state.budget, self.event_log)
         with self.gather_model() as model_view:
             local_edits = model_view.get_local_edits([edit for _, edit in edits])
-            apply_edits(model, self.rows, *local_edits, inherits_variance=any(h.inherits_variance for h in self.hooks))
+            fields = [field for hook in self.hooks for field in hook.inherited_variances]
+            apply_edits(model, self.rows, *local_edits, inherited_variances=fields)
         self.commit_count += 1
         for hook_name, (change, split, prune) in edits:
             for counter, part in (("changed", change), ("split", split)):

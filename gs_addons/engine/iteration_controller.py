@@ -37,7 +37,7 @@ class IterationController:
         self.densification = Densification(dispatcher, splitter)
         self.run = AdapterRun(self._state, self._model, dispatcher.run.renderer, dispatcher.rows)
         self.is_in_iteration = False
-        self.finish_callbacks: List[Callable[[], None]] = []
+        self.finish_callbacks: List[Callable[[], None]] = [self.densification.absolute_gradient.stop_recording]
         self._is_budget_unchecked = True
         self._active_hook_names: Set[str] = set()  # the hooks that affect the current optimizer step
 

@@ -170,8 +170,9 @@ class ModelTensors(RenderableModel):
         values = self._get_state(parameter).values()
         return [value for value in values if isinstance(value, Tensor) and value.shape == parameter.shape]
 
-    def get_variance_tensors(self) -> List[Optional[Tensor]]:
-        return [self._get_state(parameter).get("exp_avg_sq") for parameter in self._get_parameters()]
+    def get_variance(self, field: str) -> Optional[Tensor]:
+        """Adam's own tensor, whereas `get_moments` may return a converted copy."""
+        return self._get_state(self.get_parameter(field)).get("exp_avg_sq")
 
     def _get_variables(self) -> Dict[str, Any]:
         return dict(getattr(self.model, "__dict__", {}))

@@ -54,7 +54,12 @@ def pack_images(views: Iterable[Any], device: torch.device) -> int:
     packed_count = 0
     for view, name in ((view, name) for view in views for name in _ATTRIBUTES):
         image: Any = getattr(view, "__dict__", {}).get(name)
-        is_plain = type(image) is Tensor and image.device == device and image.dtype == torch.float32 and not image.requires_grad
+        is_plain = (
+            type(image) is Tensor
+            and image.device == device
+            and image.dtype == torch.float32
+            and not image.requires_grad
+        )
         attribute = inspect.getattr_static(type(view), name, None)
         if not (is_plain and isinstance(attribute, (_ImageAttribute, type(None)))):
             continue

@@ -95,7 +95,9 @@ class Runner:
         if fusion.images and isinstance(self.run.renderer.views, list):
             scene = getattr(view_source, "__self__", None)  # a patched script passes `scene.getTrainCameras`
             test_views: Any = getattr(scene, "getTestCameras", list)()
-            count_call(PACKED_IMAGES, pack_images([*self.run.renderer.views, *test_views], self._host.device))
+            packed_count = pack_images([*self.run.renderer.views, *test_views], self._host.device)
+            if packed_count:
+                count_call(PACKED_IMAGES, packed_count)
 
     @property
     def adds_noise(self) -> bool:

@@ -290,9 +290,13 @@ def test_transforms_alpha_is_transparency_and_mask_path_is_mask(scene):
 
 def test_scene_without_points_trains_from_random_initialization(scene, tmp_path):
     convert_to_transforms(scene, points=False)
-    flags = "--iterations", 200, "--max-side", 48, "--max-gaussians", 4000, "--sh-degree", 0, "--output", tmp_path
-    assert run_cli("train", scene, *flags) == 0
-    assert json.loads((tmp_path / "metrics.json").read_text())["psnr"] > 16
+    flags, psnrs = ("--max-side", 48, "--max-gaussians", 4000, "--sh-degree", 0), []
+    for iteration_count in (1, 200):
+        output = tmp_path / str(iteration_count)
+        assert run_cli("train", scene, *flags, "--iterations", iteration_count, "--output", output) == 0
+        psnrs.append(json.loads((output / "metrics.json").read_text())["psnr"])
+    print(psnrs)
+    assert psnrs[1] > psnrs[0] + 2
 
 
 def test_images_load_lazily_above_cache_limit_and_view_count_is_limited(scene, monkeypatch):

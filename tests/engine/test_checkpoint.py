@@ -17,7 +17,8 @@ def test_stored_keys_schedule_order_and_hook_names_are_unchanged(monkeypatch):
     assert set(stored) == {*keys.split(), "final_count", "rows", "generator", "hook_settings", "history"}
     assert stored["schedule"] == [60, 4, 30, 5, 0]
     assert " ".join(stored["hooks"]) == (
-        "Annealer BlurDensifier CoherenceSplitter FisherPruner MomentumSGLD SoftOpacityAttenuator StagedPruner"
+        "Annealer BlurDensifier CoherenceSplitter FisherPruner KernelFusion MomentumSGLD SoftOpacityAttenuator "
+        "StagedPruner"
     )
     assert "picks held back" in stored["counts"]["Budget"]
     assert get_hook_name(FinalCount(ga.StagedPruner())) == "FinalCount"

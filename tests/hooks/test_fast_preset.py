@@ -156,7 +156,7 @@ def test_kernel_fusion_steps_adam_with_fused_kernel(monkeypatch, kernels):
     if torch.cuda.is_available():
         pytest.skip("the small trainers run on the CPU")
     models = []
-    for hooks in ([], [ga.KernelFusion()]):
+    for hooks in ([], [ga.KernelFusion(rasterizer=False)]):
         harness = TrainerHarness(monkeypatch, columns=6)
         counts = harness.attach_hooks(hooks).run.counts
         models.append(harness.train_iterations(range(1, 6)).model)

@@ -4,7 +4,7 @@ import io
 import pytest
 import torch
 from bare_optimizer import compute_quadratic_loss, get_group_parameters, make_groups, run_optimizer_steps
-from harness import PAPER_SHARP_HOOKS, ScriptedEditHook, TrainerHarness
+from harness import PAPER_SHARP_HOOKS, ScriptedEditHook, TrainerHarness, has_every_hook_fired
 
 import gs_addons as ga
 from gs_addons.cuda_emulation.contracts import SparseGaussianAdam
@@ -141,7 +141,7 @@ def test_all_five_hooks_run_through_decorator(monkeypatch, host_densifies):
     optimizer = ga.with_hooks(*hooks, **options)(harness.model.optimizer)
     before = harness.compute_error()
     harness.train_iterations(range(1, 101), densify=host_densifies)
-    assert all(any(events.values()) for events in optimizer.addons.run.counts.values()), optimizer.addons.summary()
+    assert has_every_hook_fired(optimizer.addons), optimizer.addons.summary()
     assert optimizer.addons.run.counts["BlurDensifier"]["picked"]
     assert 400 < len(harness.model._xyz) <= 600
     assert harness.compute_error() < before / 2

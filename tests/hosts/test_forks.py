@@ -14,6 +14,7 @@ from harness import (
     TrainerHarness,
     TrainingRecorder,
     has_equal_parameters,
+    has_every_hook_fired,
     run_trainer,
 )
 from hypothesis import given
@@ -51,7 +52,7 @@ def test_presets_and_count_limits_work_on_fork(train, monkeypatch, caplog, varia
     flags = "--addons_set", settings, "--max_gaussians", 400, "--final_gaussians", 150
     model, runner = train(variant, "--addons", f"{WARMUP_HOOKS}+denoise", *flags)
     assert 350 < max(counts) <= 400 and len(model._xyz) == 150
-    assert all(any(runner.run.counts[type(hook).__name__].values()) for hook in runner.hooks), runner.summary()
+    assert has_every_hook_fired(runner), runner.summary()
     assert "pruning" not in caplog.text and "disabled" not in caplog.text and "skipped pruning" not in caplog.text
     assert all(values.isfinite().all() for values in model.get_rows())
 

@@ -172,7 +172,7 @@ def test_gsplat_example_patches_runs_and_reverts(tmp_path):
     shutil.copy(TRAINERS_DIRECTORY / "toy.py", tmp_path)
     original = script.read_bytes()
     assert main(["patch", str(tmp_path)]) == 0
-    assert len(script.read_bytes().splitlines()) == len(original.splitlines()) + 3
+    assert len(script.read_bytes().splitlines()) == len(original.splitlines()) + 4
     flags = "--packed", "--addons", "compact", "--final_gaussians", "100"
     command = [sys.executable, "-m", "gs_addons", "run", "--cpu", str(script), *flags]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)

@@ -35,7 +35,7 @@ def get_doctor_kernel_line(capsys):
 
 def test_parity_test_runs_once_and_preserves_global_rng(monkeypatch, caplog):
     controls, rng_state = use_driver(monkeypatch), torch.get_rng_state()
-    assert [operation.get_kernel_error(torch.device("cpu")) for operation in backend.OPERATIONS] == [None] * 7
+    assert [operation.get_kernel_error(torch.device("cpu")) for operation in backend.OPERATIONS] == [None] * 8
     assert torch.equal(torch.get_rng_state(), rng_state)
     controls.launches = 0
     run_operations()

@@ -55,7 +55,7 @@ def test_absolute_gradient_selector_densifies_where_signed_gradient_is_below_thr
         counts.append(len(run_trainer(monkeypatch, "mip_splatting", *flags, extra_hooks=[hook])[0]._xyz))
     assert counts[0] == 320 < counts[1] < 640
     with pytest.raises(ga.AddonsError, match="needs a trainer with an absolute screen gradient"):
-        TrainerHarness(monkeypatch).attach_hooks([hook])
+        run_trainer(monkeypatch, "vanilla_2023", *flags, extra_hooks=[hook])
 
 
 def test_depth_reinitializer_moves_hidden_gaussians_to_surface(monkeypatch):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from processes import CPU_LAUNCHER, run_forked
 
 from gs_addons.cli import main
-from gs_addons.patching.patch import MARKER, apply_patch, revert_patch
+from gs_addons.patching.patch import MARKER, apply_patch, insert_supply_call, revert_patch
 from gs_addons.patching.recognition import detect_rasterizer, detect_trainer
 from gs_addons.patching.syntax import Source
 
@@ -248,7 +248,8 @@ def test_diff_applies_with_git(trainer_directory, capsysbinary, unpatched):
     subprocess.run(
         ["git", "apply"], input=capsysbinary.readouterr().out, cwd=trainer_directory, check=True, capture_output=True
     )
-    assert (trainer_directory / "train.py").read_bytes() == patch_source(unpatched)
+    expected = insert_supply_call(Source(patch_source(unpatched), "train.py"), trainer_directory)
+    assert (trainer_directory / "train.py").read_bytes() == expected
 
 
 def test_run_matches_patched_script_without_modifying_files(trainer_directory):

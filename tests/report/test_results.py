@@ -60,7 +60,7 @@ def test_paired_test_detects_gain_smaller_than_differences_between_scenes():
     runs = create_runs("base", *baseline[:2]) + create_runs("base", *baseline[2:], scene="b")
     runs += create_runs("new", *variant[:2]) + create_runs("new", *variant[2:], scene="b")
     summary = summarize(runs)
-    assert summary[0]["psnr"] == {"mean": 25.375, "deviation": pytest.approx(0.625**0.5 / 2), "runs": 4}
+    assert summary[0]["psnr"] == {"mean": 25.375, "deviation": pytest.approx(0.625**0.5 / 2), "minimum": 20, "runs": 4}
     assert summary[1]["psnr"]["p_value"] == pytest.approx(stats.ttest_rel(variant, baseline).pvalue)
     assert (summary[1]["psnr"]["verdict"], summary[1]["lpips"]["verdict"]) == ("better", "worse")
     assert summarize(runs[:-2])[1]["psnr"] is None  # a mean without scene b would not be comparable

@@ -14,6 +14,7 @@ import gs_addons as ga
 import gs_addons.patched
 from gs_addons.commands.run import _parse_with_original_lines
 from gs_addons.cuda_emulation.install import build_extension_modules
+from gs_addons.engine.run_record import DEGRADED_EXIT_STATUS
 from gs_addons.patching.patch import apply_patch
 from gs_addons.patching.recognition import detect_rasterizer, detect_trainer
 from gs_addons.patching.syntax import Source
@@ -43,7 +44,11 @@ def load_trainer(monkeypatch, family, patch=False, name="trainer"):
         monkeypatch.setitem(sys.modules, module_name, module)
     script_globals = {"__name__": name}
     code = _patch_script(code, script.name, profile) if patch else code
-    exec(compile(_parse_with_original_lines(script, code), str(script), "exec"), script_globals)
+    try:
+        exec(compile(_parse_with_original_lines(script, code), str(script), "exec"), script_globals)
+    except SystemExit as script_exit:  # a degraded run exits after the script's last line
+        if script_exit.code != DEGRADED_EXIT_STATUS:
+            raise
     return script_globals
 
 
