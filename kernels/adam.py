@@ -5,10 +5,15 @@ from typing import Any, Optional, Tuple
 from torch import Tensor
 
 from .constants import ADAM_ITEMS, ELEMENTWISE_BLOCK_SIZE
-from .launcher import count_blocks, launch_kernel
+from .launcher import CheckingLauncher, Launcher, count_blocks
 
 
-def apply_adam_step(
+def apply_adam_step(parameter: Tensor, *arguments: Any) -> None:
+    launch_adam_step(CheckingLauncher(parameter.device), parameter, *arguments)
+
+
+def launch_adam_step(
+    launcher: Launcher,
     parameter: Tensor,
     gradient: Tensor,
     exp_avg: Tensor,
@@ -24,6 +29,7 @@ def apply_adam_step(
     grid = count_blocks(count, ELEMENTWISE_BLOCK_SIZE * ADAM_ITEMS), 1
     arguments: Tuple[Any, ...] = parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count
     if row_mask is None:
-        launch_kernel("adam", "adam_update", grid, *arguments)
+        launcher.launch_blocks("adam", "adam_update", grid, *arguments)
     else:
-        launch_kernel("adam", "adam_update_rows", grid, *arguments, row_mask, count // max(1, row_mask.shape[0]))
+        row_size = count // max(1, row_mask.shape[0])
+        launcher.launch_blocks("adam", "adam_update_rows", grid, *arguments, row_mask, row_size)

@@ -37,6 +37,7 @@ class Launcher:
     """
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._ordinal, self._stream = get_ordinal_and_stream(device)
 
     def launch_blocks(self, source: str, name: str, grid: Tuple[int, int], *arguments: Argument) -> None:
@@ -60,14 +61,20 @@ class Launcher:
         )
 
 
+class CheckingLauncher(Launcher):
+    """Requires contiguous float32 or bool tensors on its device, and skips an empty grid."""
+
+    def launch_blocks(self, source: str, name: str, grid: Tuple[int, int], *arguments: Argument) -> None:
+        values = [_get_pointer(a, self._device, name) if isinstance(a, Tensor) else a for a in arguments]
+        if grid[1] > MAX_GRID_Y:
+            raise AddonsError(f"the kernel {name} received too many channels; pass at most {MAX_GRID_Y:,} at a time")
+        if grid[0]:
+            super().launch_blocks(source, name, grid, *values)
+
+
 def launch_kernel(source: str, name: str, grid: Tuple[int, int], *arguments: Argument) -> None:
     """Validate the tensors, and launch on the first argument's device."""
-    device = arguments[0].device  # type: ignore[union-attr]
-    values = [_get_pointer(a, device, name) if isinstance(a, Tensor) else a for a in arguments]
-    if grid[1] > MAX_GRID_Y:
-        raise AddonsError(f"the kernel {name} received too many channels; pass at most {MAX_GRID_Y:,} at a time")
-    if grid[0]:
-        Launcher(device).launch_blocks(source, name, grid, *values)
+    CheckingLauncher(arguments[0].device).launch_blocks(source, name, grid, *arguments)  # type: ignore[union-attr]
 
 
 def count_blocks(size: int, block_size: int) -> int:

@@ -80,7 +80,9 @@ def merge_prune_masks(edits: Sequence[Edit]) -> Optional[Tensor]:
     return torch.stack(masks).any(0) if masks else None
 
 
-def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit, inherited_variances: Sequence[str] = ()) -> None:
+def apply_edits(
+    model: ModelTensors, row_state: RowState, *edits: Edit, inherited_variances: Sequence[str] = ()
+) -> None:
     """If two edits change the same value, the first takes precedence."""
     columns = model.columns() + row_state.get_columns()
     variance_ids = {id(model.get_variance(field)) for field in inherited_variances if model.has_field(field)}

@@ -5,7 +5,7 @@ from typing import Dict, List
 import torch
 from torch import Tensor
 
-from ..common.errors import require
+from ..common.errors import AddonsError
 from ..core.rows import Column, Rows
 from .rows import edit_rows
 
@@ -50,8 +50,8 @@ class RowState(Rows):
 
     def check_row_count(self, row_count: int) -> None:
         for tensor, _ in self._columns.values():
-            require(
-                len(tensor) == row_count,
-                f"hook state has {len(tensor)} rows but the model has {row_count} Gaussians; call attach() after "
-                "restore(), and resize the model only with its prune_points and densification_postfix",
-            )
+            if tensor.shape[0] != row_count:
+                raise AddonsError(
+                    f"hook state has {len(tensor)} rows but the model has {row_count} Gaussians; call attach() after "
+                    "restore(), and resize the model only with its prune_points and densification_postfix"
+                )

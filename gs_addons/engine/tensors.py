@@ -62,7 +62,7 @@ class ModelTensors(RenderableModel):
 
     @property
     def count(self) -> int:
-        return len(self.get_parameter("means"))
+        return self.get_parameter("means").shape[0]  # several times as fast as `len`
 
     @property
     def device(self) -> torch.device:

@@ -89,4 +89,4 @@ class DensificationTracker:
 
 
 def _is_same_tensor(first: Tensor, second: Tensor) -> bool:
-    return first.data_ptr() == second.data_ptr() and len(first) == len(second)
+    return first.data_ptr() == second.data_ptr() and first.shape[0] == second.shape[0]

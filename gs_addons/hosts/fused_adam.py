@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
-from ..kernels.launcher import MAX_ELEMENTS
+from ..kernels.adam import launch_adam_step
+from ..kernels.launcher import MAX_ELEMENTS, Launcher
 from ..ops.adam import apply_adam_step
 from ..ops.backend import Operation
 
@@ -22,16 +23,20 @@ def fuse_adam_step(optimizer: Optimizer, row_mask: Optional[Tensor] = None) -> I
     That step still initializes new state, updates the other parameters and notifies learning rate schedulers.
     `row_mask` [N] selects the rows to step in each parameter with N rows. Yields whether any parameter was stepped.
     """
-    hidden = []
+    hidden, launchers = [], {}  # by device; None where the kernel is unusable
     try:
         for group in optimizer.param_groups if _is_plain_adam(optimizer) else ():
             for parameter in () if any(map(group.get, _UNSUPPORTED_OPTIONS)) else group["params"]:
-                state, gradient = optimizer.state.get(parameter), parameter.grad
-                if state and gradient is not None and _supports_parameter(parameter, gradient, state):
-                    step, moments = float(state["step"]) + 1, (state["exp_avg"], state["exp_avg_sq"])
+                state, gradient, device = optimizer.state.get(parameter), parameter.grad, parameter.device
+                if not (state and gradient is not None and _supports_parameter(parameter, gradient, state)):
+                    continue
+                if device not in launchers:
+                    launchers[device] = cast(Operation, apply_adam_step).uses_kernel(parameter) and Launcher(device)
+                if launchers[device]:
                     mask = row_mask if row_mask is not None and row_mask.shape == parameter.shape[:1] else None
-                    settings = group["lr"], group["betas"], group["eps"]
-                    apply_adam_step(parameter, gradient, *moments, step, *settings, mask)
+                    tensors = parameter, gradient, state["exp_avg"], state["exp_avg_sq"]
+                    settings = float(state["step"]) + 1, group["lr"], group["betas"], group["eps"]
+                    launch_adam_step(cast(Launcher, launchers[device]), *tensors, *settings, mask)
                     state["step"] += 1
                     hidden.append((parameter, gradient))
                     parameter.grad = None
@@ -50,11 +55,12 @@ def _is_plain_adam(optimizer: Optimizer) -> bool:
 
 
 def _supports_parameter(parameter: Tensor, gradient: Tensor, state: Dict[str, Any]) -> bool:
-    if not cast(Operation, apply_adam_step).uses_kernel(parameter) or gradient.is_sparse:
-        return False
+    """The launch validates nothing, so this must."""
+    layout = torch.float32, parameter.shape, parameter.device
     tensors = parameter, gradient, state["exp_avg"], state["exp_avg_sq"]
     return (
-        parameter.numel() <= MAX_ELEMENTS
+        not gradient.is_sparse
+        and 0 < parameter.numel() <= MAX_ELEMENTS
         and not getattr(state["step"], "is_cuda", False)  # reading it would synchronize
-        and all(t.is_contiguous() and t.dtype == torch.float32 and t.shape == parameter.shape for t in tensors)
+        and all((tensor.dtype, tensor.shape, tensor.device) == layout and tensor.is_contiguous() for tensor in tensors)
     )

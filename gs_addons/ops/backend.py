@@ -13,6 +13,9 @@ from ..common.log import logger
 from ..kernels.driver import DriverError
 
 BACKEND_VARIABLE = "GS_ADDONS_BACKEND"
+_is_cpu_autocast_enabled = (
+    functools.partial(torch.is_autocast_enabled, "cpu") if torch.__version__ >= "2.4" else torch.is_autocast_cpu_enabled
+)
 
 Implementation = Callable[..., Any]
 Fallback = TypeVar("Fallback", bound=Implementation)
@@ -108,7 +111,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def disable_autocast(device: torch.device) -> ContextManager:
-    """`torch.autocast` raises for a device type that it does not support."""
+    """`torch.autocast` raises for a device type that it does not support, and is slow to enter."""
+    if device.type in ("cpu", "cuda") and not (torch.is_autocast_enabled() or _is_cpu_autocast_enabled()):
+        return contextlib.nullcontext()
     is_available = getattr(getattr(torch, "amp", None), "is_autocast_available", ("cpu", "cuda").__contains__)
     return torch.autocast(device.type, enabled=False) if is_available(device.type) else contextlib.nullcontext()
 

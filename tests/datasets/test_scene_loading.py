@@ -295,8 +295,7 @@ def test_scene_without_points_trains_from_random_initialization(scene, tmp_path)
         output = tmp_path / str(iteration_count)
         assert run_cli("train", scene, *flags, "--iterations", iteration_count, "--output", output) == 0
         psnrs.append(json.loads((output / "metrics.json").read_text())["psnr"])
-    print(psnrs)
-    assert psnrs[1] > psnrs[0] + 2
+    assert psnrs[1] > psnrs[0] + 1  # the gain is about 2.2 dB, and varies by 0.2 dB between processors
 
 
 def test_images_load_lazily_above_cache_limit_and_view_count_is_limited(scene, monkeypatch):

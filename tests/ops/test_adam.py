@@ -63,3 +63,24 @@ def test_unsupported_optimizer_is_not_fused(kernels, device, options):
 def test_unsupported_parameter_is_not_fused(kernels, device, convert):
     (actual, _), (expected, _), fused_flags = run_steps(convert(torch.randn(40, 3, device=device)))
     assert not any(fused_flags) and torch.equal(actual, expected)
+
+
+def test_row_mask_steps_only_its_rows(kernels, device):
+    values, row_mask = torch.randn(300, 15, 3, device=device), torch.rand(300, device=device) < 0.4
+    (actual, optimizer), (expected, reference), _ = run_steps(values)
+    previous = [tensor.clone() for tensor in (actual, optimizer.state[actual]["exp_avg"])]
+    reference.step()
+    with fuse_adam_step(optimizer, row_mask):
+        optimizer.step()
+    for old, new in zip(previous, (actual, optimizer.state[actual]["exp_avg"])):
+        assert torch.equal(new[~row_mask], old[~row_mask]) and not torch.equal(new[row_mask], old[row_mask])
+    torch.testing.assert_close(actual[row_mask], expected[row_mask], atol=1e-5, rtol=0)
+
+
+def test_step_stays_finite_after_gradient_whose_square_overflows(kernels, device):
+    parameter, optimizer = create_optimizer(torch.ones(4, device=device))
+    for value in (1, 1e20, 1e30, 1):
+        parameter.grad = torch.full_like(parameter, value)
+        with fuse_adam_step(optimizer):
+            optimizer.step()
+    assert parameter.isfinite().all()
