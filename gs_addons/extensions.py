@@ -37,7 +37,7 @@ def supply_extensions(script: Union[str, Path]) -> None:
     if MODULE_NAME in missing and usage.modules and variant is not None and usage.matches_variant(variant):
         members = build_module_members(variant)
         # Beside the trainer's own rasterizer, an optional fused_ssim would change the result of `--addons none`.
-        names |= {MODULE_NAME, _SSIM_MODULE}
+        names |= {MODULE_NAME, *[_SSIM_MODULE] * (_SSIM_MODULE.encode() in script.read_bytes())}
     supplied = [name for name in missing if name in names]
     modules = build_modules({MODULE_NAME: members})
     sys.modules.update({name: modules[name] for name in modules if any(s.startswith(name) for s in supplied)})

@@ -35,7 +35,7 @@ class ShortSchedule(Hook):
     reads_scales: ClassVar[bool] = False
     # From a zero second moment, with no bias correction left, Adam moves a new Gaussian by up to 30 learning rates per
     # gradient. At raised rates, large children then regrow before their next split, and multiply into fog.
-    inherited_variances: ClassVar[Tuple[str, ...]] = ("log_scales",)
+    inherited_variances: ClassVar[Tuple[str, ...]] = "log_scales", "view_dependent_colors"
 
     length: float = 0.2
     position: float = 1.1

@@ -136,7 +136,7 @@ def test_preset_none_matches_stock_run_and_small_trainer_call_trace(host):
 
     original = (host.directory / "train.py").read_bytes()
     assert main(["patch", str(host.directory)]) == 0
-    assert 5 <= len((host.directory / "train.py").read_bytes().splitlines()) - len(original.splitlines()) <= 6
+    assert 6 <= len((host.directory / "train.py").read_bytes().splitlines()) - len(original.splitlines()) <= 7
     host.train_patched("patched", *common_flags, "--addons", "none")
     assert host.read_ply("patched") == host.read_ply("stock")
     assert main(["patch", str(host.directory), "--revert"]) == 0
@@ -217,6 +217,22 @@ def test_fast_sets_iteration_count_and_render_script_finds_model(host):
     )  # 2024 has fused-ssim
     host.run_script("render.py", "-m", host.temp_directory / "run", "--skip_train")
     assert list((host.temp_directory / "run" / "test" / "ours_500").glob("**/*.png"))
+
+
+@pytest.mark.parametrize("host", list(HOSTS)[:5], indirect=True)
+def test_patched_scripts_train_and_render_without_extensions(host):
+    """On a GPU, or else with the CUDA kernels on the emulated driver."""
+    if importlib.util.find_spec("diff_gaussian_rasterization"):
+        pytest.skip("the trainer's rasterizer is installed")
+    assert main(["patch", str(host.directory)]) == 0
+    launcher = [] if ON_GPU else ["-m", "pretend_gpu", "--no-extensions"]
+    path = os.pathsep.join([str(TRACER.parent), os.environ.get("PYTHONPATH", "")])
+    flags = *host.build_flags("run"), "--addons", "fast", "--max_gaussians", BUDGET, "-r", 48
+    summary = host.run_python(*launcher, "train.py", *flags, PYTHONPATH=path)
+    assert summary.count("gs_addons supplies") == 1 and parse_counter(summary, "KernelFusion", "packed images")
+    assert parse_counter(summary, "GridDensifier", "grid splits")
+    host.run_python(*launcher, "render.py", "-m", host.temp_directory / "run", "--skip_train", PYTHONPATH=path)
+    assert list((host.temp_directory / "run" / "test").glob("**/*.png"))
 
 
 def test_budget_below_initial_count_is_enforced(host):

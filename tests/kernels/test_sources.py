@@ -82,6 +82,18 @@ def test_sanitizer_detects_injected_out_of_bounds_index(change, report):
     assert result.returncode and report in result.stderr and ".cu:" in result.stderr
 
 
+def test_emulated_built_ins_keep_float_operands(tmp_path):
+    source = (
+        '#include "device.h"\n'
+        "Index threadIdx;\n"
+        "int exchange_bits(unsigned, int bits, int, int) { return bits; }\n"
+        "int main() { return __shfl_xor_sync(~0u, 0.5f, 1) + min(0.25f, 2) + max(NAN, 1.5f) != 2.25f; }"
+    )
+    command = ["g++", "-std=c++17", f"-I{cuda_standin.SOURCE_DIRECTORY}", "-x", "c++", "-", "-o", tmp_path / "main"]
+    subprocess.run(command, input=source.encode(), check=True)
+    assert subprocess.run([tmp_path / "main"]).returncode == 0
+
+
 def find_failing_operations(monkeypatch, changes=()):
     """Return the names of the operations whose parity test fails under any thread order."""
     names = set()

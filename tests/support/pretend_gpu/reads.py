@@ -22,6 +22,7 @@ _EXEMPT_FUNCTIONS = {
     "_start_readback",  # once per render
     "_compare_rasterizers",  # at growing intervals
     "_measure_psnrs",  # six times per run
+    "_check_encodings",  # once per densification interval
     "_show_loss",  # on progress bar updates
 }
 
