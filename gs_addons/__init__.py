@@ -25,6 +25,7 @@ from .hooks import (
     MomentumSGLD,
     ShortRunPacer,
     ShortSchedule,
+    SizeLimiter,
     SoftOpacityAttenuator,
     StagedPruner,
 )
@@ -55,6 +56,7 @@ __all__ = [
     "Runner",
     "ShortRunPacer",
     "ShortSchedule",
+    "SizeLimiter",
     "SoftOpacityAttenuator",
     "Split",
     "StagedPruner",

@@ -258,7 +258,7 @@ KERNEL(ROW_THREADS, 6) project_backward(MODEL_PARAMETERS, GRADIENT_PARAMETERS) {
     backpropagate_row(MODEL_ARGUMENTS, GRADIENT_ARGUMENTS, {}, nullptr, SUM_COUNT, stages);
 }
 
-KERNEL(ROW_THREADS, 4) project_backward_general(
+KERNEL(ROW_THREADS, 5) project_backward_general(
     MODEL_PARAMETERS, GRADIENT_PARAMETERS, FEATURE_PARAMETERS, Output grad_covariances, int sum_count
 ) {
     __shared__ float stages[ROW_THREADS * STAGE_STRIDE];

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, ClassVar, Dict, Mapping, NamedTuple, Optional, Tuple
+from typing import Any, ClassVar, Dict, Mapping, NamedTuple, Optional, Union
 
 from torch import Tensor
 
@@ -34,7 +34,6 @@ class Hook:
     replaces_noise: ClassVar[bool] = False  # disables the position noise of an MCMC trainer, where supported
     reads_scales: ClassVar[bool] = True  # if False, the hook also supports models with a nonstandard scale encoding
     ends_growth: ClassVar[bool] = False  # the trainer may not densify or reset opacities after `schedule.growth_end`
-    inherited_variances: ClassVar[Tuple[str, ...]] = ()  # fields whose `exp_avg_sq` a split's children inherit
     fills_budget: ClassVar[bool] = False  # under a budget, every row with priority > 0 is selected
 
     @property
@@ -86,8 +85,11 @@ class Hook:
         """Called before each optimizer step. Return learning rate multipliers, by field, for that step only."""
         return {}
 
-    def after_update(self, run: Run) -> Optional[Tensor]:
-        """Called after each optimizer step, before gradients are cleared. Return an offset [N,3] for the means."""
+    def after_update(self, run: Run) -> Union[Tensor, Mapping[str, Tensor], None]:
+        """Called after each optimizer step, before gradients are cleared.
+
+        Return an offset [N,3] for the means, or such offsets by field for "means" and "log_scales".
+        """
         return None
 
     def plan_densification(self, run: Run, candidates: Candidates, max_count: Optional[int]) -> Optional[Edit]:

@@ -21,6 +21,7 @@ from .model import RenderableModel, convert_to_dense
 
 _MIN_MASK_ALPHA = 0.99  # the render of a partly masked pixel is scaled by alpha but its target is not
 _MIN_DEPTH_ALPHA = 1e-3  # rasterizers skip alphas below 1/255, so a smaller sum is rounding error
+_MAX_LOADED_VIEW_COUNT = 300
 _BLACK_THRESHOLD = 1e-6  # rasterizers keep transmittance above 1e-4, so a nonblack background always exceeds this
 
 
@@ -88,6 +89,7 @@ class Renderer:
         self._paint = paint or model.painter(self.render)
         self.views, self._view_source = _copy_views(views), views
         self._black_background: Optional[bool] = None
+        self._camera_centers: Optional[Tensor] = None
         self.current_frame: Any = None  # the trainer's view and render, while the model is unchanged
         self.reuses_passes = False  # set once a pass of gs_addons' rasterizer has matched `_render_colors`
 
@@ -119,6 +121,16 @@ class Renderer:
             views = self.views.source_views
             return len(views) * getattr(views[0], "image_width", 0) * getattr(views[0], "image_height", 0)
         return len(self.views) * self.render(self.views[0])[0].numel() if self.can_score else 0
+
+    def get_camera_centers(self) -> Tensor:
+        """Return the positions [V,3] of the views that have a `camera_center`. A lazy dataset is sampled, once."""
+        if self._camera_centers is None:
+            views = getattr(self.views, "source_views", self.views)
+            stride = 1 if isinstance(views, (list, tuple)) else len(views) // _MAX_LOADED_VIEW_COUNT + 1
+            centers = [getattr(views[index], "camera_center", None) for index in range(0, len(views), stride)]
+            rows = [center.detach().to(self.device).reshape(1, 3) for center in centers if isinstance(center, Tensor)]
+            self._camera_centers = torch.cat([torch.zeros(0, 3, device=self.device), *rows]).float()
+        return self._camera_centers
 
     def disable_rendering(self) -> None:
         self._render = None

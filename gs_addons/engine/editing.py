@@ -9,7 +9,6 @@ from torch import Tensor
 from ..common.errors import require
 from ..core.edit import Edit
 from ..core.primitives import Primitives
-from ..core.rows import Column
 from ..ops.geometry import SH_DC
 from .events import EventCode, EventLog
 from .row_state import RowState
@@ -80,13 +79,9 @@ def merge_prune_masks(edits: Sequence[Edit]) -> Optional[Tensor]:
     return torch.stack(masks).any(0) if masks else None
 
 
-def apply_edits(
-    model: ModelTensors, row_state: RowState, *edits: Edit, inherited_variances: Sequence[str] = ()
-) -> None:
+def apply_edits(model: ModelTensors, row_state: RowState, *edits: Edit) -> None:
     """If two edits change the same value, the first takes precedence."""
     columns = model.columns() + row_state.get_columns()
-    variance_ids = {id(model.get_variance(field)) for field in inherited_variances if model.has_field(field)}
-    columns = [Column(column.tensor) if id(column.tensor) in variance_ids else column for column in columns]
     writes: List[Write] = []
 
     def add_writes(rows: Tensor, values: Mapping[str, Tensor], source_rows: Tensor) -> None:

@@ -115,9 +115,7 @@ class HookDispatcher:
         state, model = self.state, self.model
         edits = resolve_edit_conflicts(edits, model.get_global_count(), state.budget, self.event_log)
         with self.gather_model() as model_view:
-            local_edits = model_view.get_local_edits([edit for _, edit in edits])
-            fields = [field for hook in self.hooks for field in hook.inherited_variances]
-            apply_edits(model, self.rows, *local_edits, inherited_variances=fields)
+            apply_edits(model, self.rows, *model_view.get_local_edits([edit for _, edit in edits]))
         self.commit_count += 1
         for hook_name, (change, split, prune) in edits:
             for counter, part in (("changed", change), ("split", split)):

@@ -128,12 +128,13 @@ class IterationController:
 
     def after_update(self, stepped_rows: Optional[Tensor], found_inf: Optional[Tensor]) -> None:
         """`found_inf` is GradScaler's device tensor, which is nonzero if a fused optimizer skipped this step."""
-        means = self._model.get_parameter("means").detach()
-        is_aligned = stepped_rows is not None and len(stepped_rows) == len(means)
+        is_aligned = stepped_rows is not None and len(stepped_rows) == self._model.count
         self._state.stepped_rows = stepped_rows if is_aligned else None
         self._state.is_bias_corrected = not is_aligned or isinstance(self._model.optimizer, SparseAdam)
-        for hook_name, shift in self._dispatcher.call_hooks("after_update"):
-            means.add_(shift if found_inf is None else shift * (found_inf == 0))
+        for hook_name, offsets in self._dispatcher.call_hooks("after_update"):
+            for field, offset in ({"means": offsets} if isinstance(offsets, Tensor) else offsets).items():
+                _require_field(hook_name, "after_update", field, ("means", "log_scales"))
+                self._model.add_offsets(field, offset if found_inf is None else offset * (found_inf == 0))
             self._active_hook_names.add(hook_name)
         while self._active_hook_names:
             self._state.increment_counter(self._active_hook_names.pop(), "steps", 1)

@@ -170,9 +170,9 @@ class ModelTensors(RenderableModel):
         values = self._get_state(parameter).values()
         return [value for value in values if isinstance(value, Tensor) and value.shape == parameter.shape]
 
-    def get_variance(self, field: str) -> Optional[Tensor]:
-        """Adam's own tensor, whereas `get_moments` may return a converted copy."""
-        return self._get_state(self.get_parameter(field)).get("exp_avg_sq")
+    def add_offsets(self, field: str, offsets: Tensor) -> None:
+        """Change the means or the log scales in place, and keep their moments."""
+        self.get_parameter(field).detach().add_(self.select_stored_columns(field, offsets))
 
     def _get_variables(self) -> Dict[str, Any]:
         return dict(getattr(self.model, "__dict__", {}))

@@ -13,6 +13,7 @@ from .momentum_sgld import MomentumSGLD
 from .opacity_attenuator import SoftOpacityAttenuator
 from .short_run_pacer import ShortRunPacer
 from .short_schedule import ShortSchedule
+from .size_limiter import SizeLimiter
 from .staged_pruner import StagedPruner
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "MomentumSGLD",
     "ShortRunPacer",
     "ShortSchedule",
+    "SizeLimiter",
     "SoftOpacityAttenuator",
     "StagedPruner",
 ]

@@ -20,6 +20,7 @@ from .momentum_sgld import MomentumSGLD
 from .opacity_attenuator import SoftOpacityAttenuator
 from .settings import create_hook, get_short_name, read_hook_settings
 from .short_schedule import ShortSchedule
+from .size_limiter import SizeLimiter
 from .staged_pruner import StagedPruner
 from .user_hooks import load_hook_class
 
@@ -48,6 +49,7 @@ PRESETS: Dict[str, HookSpecs] = {
     "fast": {
         GridDensifier: {},
         ShortSchedule: {},
+        SizeLimiter: {},
         FewViewRegularizer: {"jitter": 0.15, "opacity_penalty": 0.0},  # in a short run, the penalty raises LPIPS
         KernelFusion: {},
     },

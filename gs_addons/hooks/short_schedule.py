@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Mapping, Optional, Tuple
+from typing import ClassVar, Mapping, Optional
 
 from ..core import Hook, Run, require_number
 from .lr_schedule import compute_decay_factor, update_initial_position_lr
@@ -33,9 +33,6 @@ class ShortSchedule(Hook):
 
     key: ClassVar[str] = "schedule"
     reads_scales: ClassVar[bool] = False
-    # From a zero second moment, with no bias correction left, Adam moves a new Gaussian by up to 30 learning rates per
-    # gradient. At raised rates, large children then regrow before their next split, and multiply into fog.
-    inherited_variances: ClassVar[Tuple[str, ...]] = "log_scales", "view_dependent_colors"
 
     length: float = 0.2
     position: float = 1.1

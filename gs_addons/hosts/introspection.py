@@ -134,6 +134,12 @@ class IntrospectedTensors(ModelTensors):
             return stored
         return stored.index_copy(0, rows, self.encode_field(field, values[rows], rows).to(stored))
 
+    def add_offsets(self, field: str, offsets: Tensor) -> None:
+        if not self._uses_scale_activation(field):
+            return super().add_offsets(field, offsets)
+        stored = self.get_parameter(field).detach()
+        stored.copy_(self._encode_all_rows(field, self.decode_field(field, stored) + offsets))
+
     def _override_field(self, field: str, values: Tensor) -> ContextManager[Tensor]:  # type: ignore[override]
         is_linear = self._is_linear_opacity(field)
         return self._override_linear_opacity(values) if is_linear else super()._override_field(field, values)

@@ -5,6 +5,7 @@ import torch
 
 pytest.importorskip("pycolmap")  # the `train` extra
 
+from harness import TrainerHarness
 from indoor_scene import create_indoor_scene
 
 import gs_addons as ga
@@ -27,10 +28,30 @@ def train_indoors(*settings):
     return evaluate_model(trainer.model, scene.test_views, None)["psnr"], int((trainer.model.scales > 1).any(1).sum())
 
 
-def test_inherited_variance_stops_large_gaussians_from_multiplying(monkeypatch):
-    default_psnr, default_count = train_indoors()
+def test_size_limit_stops_large_gaussians_from_multiplying():
+    psnr, large_count = train_indoors()
     raised_psnr, raised_count = train_indoors(*RAISED_RATES)
-    monkeypatch.setattr(ga.ShortSchedule, "inherited_variances", ())
-    reset_psnr, reset_count = train_indoors(*RAISED_RATES)
-    assert reset_psnr + 2 < min(default_psnr, raised_psnr)
-    assert default_count < 20 and raised_count < reset_count / 2
+    unlimited_psnr, unlimited_count = train_indoors(*RAISED_RATES, "size.ratio=1e9")
+    assert unlimited_psnr + 3 < min(psnr, raised_psnr)
+    assert large_count < 20 and raised_count < unlimited_count / 5
+
+
+@pytest.mark.parametrize("family", ["vanilla_2023", "mip_splatting", "mcmc"])
+def test_scales_are_limited_by_distance_to_nearest_camera(monkeypatch, family):
+    harness = TrainerHarness(monkeypatch, family)
+    model = harness.model
+    model._xyz.data[0], model._xyz.data[1] = torch.tensor([0.0, 0, 30]), torch.nan
+    model._scaling.data[:3, 0] = 5
+    harness.attach_hooks([ga.SizeLimiter()])
+    scales = harness.train_iterations(range(1, 5)).model._scaling.detach().exp()
+    centers = torch.stack([view.camera_center for view in harness.views])
+    expected = (model._xyz.detach()[:, None] - centers).norm(dim=2).amin(1) / 3
+    torch.testing.assert_close(scales[[0, 2], 0], expected[[0, 2]], atol=0, rtol=1e-3)
+    assert scales[1].isfinite().all() and scales[3:].max() < 0.2 and scales[:, 1:].max() < 0.2
+
+
+def test_views_without_camera_centers_are_not_limited(monkeypatch):
+    harness = TrainerHarness(monkeypatch)
+    harness.model._scaling.data[0] = 5
+    harness.attach_hooks([ga.SizeLimiter()], views=None)
+    assert harness.train_iterations(range(1, 5)).model._scaling[0].min() > 4.9

@@ -41,8 +41,8 @@ def test_ptx_assembles_without_spills(source, architecture):
         r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", report.stderr
     )
     assert len(local_bytes) == get_ptx_path(source).read_text().count(".entry ")
-    # The sort's occupancy limit is tuned for later GPUs.
-    spilling_count = int((source.stem, architecture) == ("binning", 61))
+    # The occupancy limits of `sort_tiles` and `project_backward_general` are tuned for later GPUs.
+    spilling_count = int(architecture == 61 and source.stem in ("binning", "projection"))
     assert sum(counts != ("0", "0", "0") for counts in local_bytes) <= spilling_count
 
 
