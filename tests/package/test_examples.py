@@ -7,8 +7,6 @@ import torch
 import toy
 from harness import TrainerHarness, run_trainer
 
-import gs_addons as ga
-
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # Example name: (min_count, max_count, max_loss).
 EXPECTED = {
@@ -54,7 +52,7 @@ def test_absolute_gradient_selector_densifies_where_signed_gradient_is_below_thr
         hook = load_hook("abs_gs", threshold=threshold)
         counts.append(len(run_trainer(monkeypatch, "mip_splatting", *flags, extra_hooks=[hook])[0]._xyz))
     assert counts[0] == 320 < counts[1] < 640
-    with pytest.raises(ga.AddonsError, match="needs a trainer with an absolute screen gradient"):
+    with pytest.raises(SystemExit, match="needs a trainer with an absolute screen gradient"):
         run_trainer(monkeypatch, "vanilla_2023", *flags, extra_hooks=[hook])
 
 
