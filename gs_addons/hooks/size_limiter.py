@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import ClassVar, Mapping, Optional
 
@@ -14,6 +13,7 @@ _LIMIT_KEY, _REFRESH_KEY = "size.log_limit", "size.densification"
 _PERIOD = 4  # in iterations
 _MIN_DISTANCE = 1e-3  # as a fraction of the scene extent
 _PAIR_CHUNK = 1 << 24
+_NO_LIMIT = 100.0  # above the log of any float32; row state stays finite
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class SizeLimiter(Hook):
 
     def setup(self, run: Run) -> None:
         run.count(self, "steps", 0)  # registers the counter, so that having no cameras is not a failure
-        run.rows.declare(_LIMIT_KEY, math.inf)
+        run.rows.declare(_LIMIT_KEY, _NO_LIMIT)
 
     def after_update(self, run: Run) -> Optional[Mapping[str, Tensor]]:
         if run.iteration % _PERIOD or not run.has_scales or not len(run.renderer.get_camera_centers()):
@@ -48,7 +48,8 @@ class SizeLimiter(Hook):
         if run.numbers.get(_REFRESH_KEY) != run.previous_densification:
             run.numbers[_REFRESH_KEY] = run.previous_densification
             distances = _compute_nearest_distances(means, run.renderer.get_camera_centers())
-            run.rows[_LIMIT_KEY].copy_(distances.clamp_(min=_MIN_DISTANCE * run.extent).mul_(self.ratio).log_())
+            log_limits = distances.clamp_(min=_MIN_DISTANCE * run.extent).mul_(self.ratio).log_()
+            run.rows[_LIMIT_KEY].copy_(log_limits.nan_to_num_(_NO_LIMIT, _NO_LIMIT))
         return {"log_scales": (run.rows[_LIMIT_KEY][:, None] - log_scales).clamp_(max=0).nan_to_num_(0, 0, 0)}
 
 

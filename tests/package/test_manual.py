@@ -131,7 +131,7 @@ def check_shell_line(program, *arguments):
         run_script_on_cpu(*(token for token in arguments[1:] if token != "--cpu"))
     elif "--demo" in arguments:  # tests/hosts/test_forks.py runs the slow smoke test
         assert run_cli(*arguments[:-1]) == 0
-    elif "--trainer" in arguments:  # tests/report/test_external_trainer.py runs the slow jobs
+    elif arguments[0] == "compare" and "--trainer" in arguments:  # tests/report runs the slow jobs
         with mock.patch("gs_addons.commands.compare.run_jobs", side_effect=StopIteration), pytest.raises(StopIteration):
             run_cli(*arguments)
     elif program == "gs-addons":
