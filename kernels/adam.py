@@ -27,7 +27,7 @@ def launch_adam_step(
     count, (beta1, beta2) = parameter.numel(), betas
     factors = 1 - beta1, 1 - beta2, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5, eps
     grid = count_blocks(count, ELEMENTWISE_BLOCK_SIZE * ADAM_ITEMS), 1
-    arguments: Tuple[Any, ...] = parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count
+    arguments: Tuple[Any, ...] = (parameter, gradient, exp_avg, exp_avg_sq, *map(float, factors), count)
     if row_mask is None:
         launcher.launch_blocks("adam", "adam_update", grid, *arguments)
     else:
