@@ -41,18 +41,21 @@ class TrainerValidator:
 
     def __init__(self, dispatcher: HookDispatcher) -> None:
         self._dispatcher, self._state, self._model = dispatcher, dispatcher.state, dispatcher.model
-        self._is_first_iteration, self._iteration_count = True, 0
+        self._validated_count = 0  # iterations
+
+    @property
+    def _is_first_iteration(self) -> bool:
+        return self._validated_count == 0
 
     def validate_after_backward(self) -> None:
         if self._is_first_iteration:
             self._check_encodings()
         period = _RENDER_CHECK_PERIOD * self._state.schedule.interval
-        self._iteration_count += 1
         if self._is_first_iteration or self._state.iteration % period == 0:
             self._check_rendering()
-        elif self._iteration_count == _REPLACEMENT_ITERATION_COUNT:
+        elif self._validated_count + 1 == _REPLACEMENT_ITERATION_COUNT:
             self._check_pass_reuse()
-        self._is_first_iteration = False
+        self._validated_count += 1
 
     def validate_before_edits(self) -> None:
         state = self._state
