@@ -24,8 +24,8 @@ import torch
 from result_cache import build_cache_key
 from timing import describe_machine, print_table
 
+from gs_addons.core.planning import get_step_count
 from gs_addons.datasets.views import HOLD_OUT_EVERY
-from gs_addons.hooks.length import get_iteration_count
 from gs_addons.report.comparison import PAGE_FILENAME, write_report
 from gs_addons.report.results import collect_results
 from gs_addons.report.scheduler import Job, run_jobs
@@ -82,7 +82,7 @@ def train_case(loader, overrides, default_iterations, thread_count, directory, d
     settings = TrainerConfig(**{"sh_degree": scene.sh_degree, **overrides}, densify_grad_threshold=scene.grad_threshold)
     settings = dataclasses.replace(settings, max_gaussians=settings.max_gaussians or scene.max_gaussians)
     image_count = math.ceil(len(scene.train_views) * HOLD_OUT_EVERY / (HOLD_OUT_EVERY - 1))
-    preset_iterations = get_iteration_count(settings.create_hooks(), default_iterations, image_count)
+    preset_iterations = get_step_count(settings.create_hooks(), default_iterations, image_count)
     settings = dataclasses.replace(settings, iterations=overrides.get("iterations", preset_iterations))
     loop.Trainer(scene, settings, device, hooks=[]).step()  # excludes JIT compilation from the time
     # On a CPU, measure process time, which is nearly independent of other load.

@@ -6,16 +6,14 @@ GPU it is measured with CUDA events, which do not block the CPU.
 
 import functools
 import time
-from types import SimpleNamespace
 
 import torch
 from timing import measure_cpu_or_gpu_ms, measure_ms, measure_peak_megabytes, print_table, synchronize_device
 from workload import create_model, create_views
 
 import gs_addons as ga
-from gs_addons.core import Schedule
+from gs_addons.core.planning import get_step_count
 from gs_addons.core.scores import compute_detail_scores, compute_fisher_trace, compute_removal_scores
-from gs_addons.hooks.length import SCHEDULE_NAMES, get_iteration_count, plan_schedule
 from gs_addons.hooks.presets import resolve_hooks
 from gs_addons.hosts import wrap_method
 from gs_addons.trainer.rendering import render_model
@@ -56,12 +54,11 @@ class TrainerHarness:
         gaussian_count, width, height = workload
         self.model, self.views = create_model(gaussian_count, device), create_views(width, height, device)
         hooks = resolve_hooks(addons)
-        self.schedule = plan_schedule(hooks, Schedule.create_default(get_iteration_count(hooks)))
-        opt = SimpleNamespace(**{names[0]: getattr(self.schedule, field) for field, names in SCHEDULE_NAMES.items()})
         self.addons = ga.attach(
-            self.model, hooks, opt=opt, iterations=self.schedule.iterations, views=self.views,
+            self.model, hooks, iterations=get_step_count(hooks), views=self.views,
             max_gaussians=gaussian_count, render=lambda view: render_model(self.model, view).image,
         )  # fmt: skip
+        self.schedule = self.addons.run.schedule
 
     def run_iterations(self, iterations):
         model = self.model
@@ -72,7 +69,7 @@ class TrainerHarness:
             self.addons.after_backward(iteration, view, rendered.image, target)
             with torch.no_grad():
                 model.add_densification_stats(rendered.screen_points, rendered.radii)
-                if iteration % self.schedule.interval == 0:
+                if iteration % 100 == 0:
                     model.densify_and_prune(2e-4, False)
             model.optimizer.step()
             model.optimizer.zero_grad(set_to_none=True)

@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from timing import measure_pipelined_ms, print_table, read_clock_ms
 
 from gs_addons import rasterizer
+from gs_addons.core.planning import get_step_count
 from gs_addons.datasets.loading import load_scene
 from gs_addons.datasets.views import View, sample_evenly
 from gs_addons.evaluation.lpips import load_lpips
 from gs_addons.evaluation.metrics import format_metrics
-from gs_addons.hooks.length import get_iteration_count
 from gs_addons.hooks.presets import preset
 from gs_addons.trainer.job import evaluate_model
 from gs_addons.trainer.loop import Trainer
@@ -97,7 +97,7 @@ def measure_pass_ms(leaves, render_view, views):
 def benchmark_rasterizer(device, scene_directory):
     is_gpu = device.type == "cuda"
     scene = load_scene(scene_directory, 1600 if is_gpu else 200).to(device)
-    iterations = get_iteration_count(preset("fast"), image_count=len(scene.views)) if is_gpu else 100
+    iterations = get_step_count(preset("fast"), view_count=len(scene.views)) if is_gpu else 100
     trainer, start_ms = Trainer(scene, TrainerConfig("fast", iterations=iterations), device), read_clock_ms(device)
     initial = {name: tensor.detach().clone() for name, tensor in trainer.model.parameters.items()}
     for _ in range(iterations):

@@ -16,14 +16,12 @@ from .hooks import (
     Annealer,
     BlurDensifier,
     CoherenceSplitter,
-    ErrorDensifier,
     FewViewRegularizer,
     FisherPruner,
     GridDensifier,
     KernelFusion,
     LongAxisSplitter,
     MomentumSGLD,
-    ShortRunPacer,
     ShortSchedule,
     SizeLimiter,
     SoftOpacityAttenuator,
@@ -33,7 +31,7 @@ from .hooks.presets import preset
 from .hosts.attachment import attach, with_hooks
 from .hosts.runner import Runner
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AddonsError",
@@ -43,7 +41,6 @@ __all__ = [
     "Change",
     "CoherenceSplitter",
     "Edit",
-    "ErrorDensifier",
     "FewViewRegularizer",
     "FisherPruner",
     "GridDensifier",
@@ -54,7 +51,6 @@ __all__ = [
     "Primitives",
     "Run",
     "Runner",
-    "ShortRunPacer",
     "ShortSchedule",
     "SizeLimiter",
     "SoftOpacityAttenuator",

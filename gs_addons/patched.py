@@ -1,7 +1,7 @@
 """The functions that patched training scripts call. Their names and signatures are a stored format."""
 
 import contextlib
-import functools
+import itertools
 import json
 import os
 import sys
@@ -11,20 +11,20 @@ from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 from .common.errors import AddonsError, require
 from .common.exit_status import set_exit_status
-from .common.files import count_images
 from .common.log import logger
 from .core.count_policy import validate_count_limits
 from .core.hook import Hook
 from .core.renderer import UnrenderableViews
+from .core.schedule import DEFAULT_ITERATION_COUNT
 from .engine.checkpoint import register_numpy_safe_globals
-from .engine.checkpoint_flags import CheckpointInfo, read_checkpoint_info
+from .engine.checkpoint_flags import read_checkpoint_info
 from .engine.run_record import DEGRADED_EXIT_STATUS
 from .gsplat import example
-from .hooks.length import get_iteration_count, plan_settings, shortens_run
-from .hooks.presets import CHOICES, preset, select_settings
+from .hooks.presets import CHOICES, create_hooks, preset, select_stored_settings, validate_setting_effects
 from .hosts import attachment
+from .hosts.loop_shortening import ShortenedLoop
+from .hosts.resuming import read_stored_hooks
 from .hosts.runner import Runner
-from .hosts.script_files import archive_later_models, find_output_directory, read_json_config
 from .hosts.wrapping import wrap_method
 
 FLAGS = {
@@ -34,12 +34,15 @@ FLAGS = {
     "final_gaussians": {"metavar": "N", "help": "the exact final number of Gaussians, such as 500k"},
 }
 
+LOOP_ERROR = "cannot skip iterations of this training loop"
 _ARGUMENTS_VARIABLE = "GS_ADDONS_ARGUMENTS"  # passes the flags to gsplat's worker processes
 
 # The script's parsed arguments. `attach` reads them again, because a config file may change them after parsing.
 _arguments = Namespace()
 _script_defined_flags: List[str] = []
-_planned_count: Optional[int] = None  # the iteration count for which the script's settings were planned; 0 if none were
+_stored_flags: Dict[str, Any] = {}  # from the checkpoint, except those that the command line overrides
+_default_count: Optional[int] = None  # the script's iteration count, unless the command line sets one
+_loop: Optional[ShortenedLoop] = None
 
 
 def _build_addon_parser(program: Optional[str] = None, usage: Optional[str] = None) -> ArgumentParser:
@@ -57,29 +60,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     addon_parser = _build_addon_parser(parser.prog, parser.format_usage()[7:].replace("%", "%%"))
 
     def parse_flags(parse_known: Callable[..., Any], args: Any = None, namespace: Any = None, **options: Any) -> Any:
-        global _arguments, _planned_count
+        global _arguments, _default_count, _loop, _stored_flags
         addon_flags, script_args = addon_parser.parse_known_args(args)
-        parse_script = functools.partial(parse_known, script_args, **options)  # configargparse has extra options
-        _arguments, unknown = parse_script(namespace)
-        # 3DGS-MCMC applies its config file after parsing, where it overrides the command line.
-        config = read_json_config(getattr(_arguments, "config", None))
-        explicit = {k: v for k, v in {**vars(addon_flags), **config}.items() if k in FLAGS and v is not None}
-        checkpoint = _read_start_checkpoint()
+        # argparse overrides a value in the namespace only with an explicit flag, never with a default.
+        explicit_count = parse_known(script_args, Namespace(iterations=None), **options)[0].iterations
+        _default_count = None if explicit_count else parser.get_default("iterations") or DEFAULT_ITERATION_COUNT
+        _arguments, unknown = parse_known(script_args, namespace, **options)
+        explicit, _loop = {name: value for name, value in vars(addon_flags).items() if value is not None}, None
+        vars(_arguments).update(explicit)
         with _exit_on_error():
-            vars(_arguments).update(_merge_stored_flags(explicit, checkpoint.flags))
-        hooks = _resolve_flags()[0]  # validates the flags before the scene loads
-        default_count = parser.get_default("iterations")
-        _planned_count = 0 if isinstance(default_count, int) else None
-        if hooks and isinstance(default_count, int):
-            # argparse overrides a value in the namespace only with an explicit flag, never with a default.
-            count = _choose_iteration_count(hooks, default_count, {**vars(_arguments), **config}, checkpoint)
-            _planned_count = count = config.get("iterations", parse_script(Namespace(iterations=count))[0].iterations)
-            defaults = {name: parser.get_default(name) for name in vars(_arguments)}
-            planned = {**plan_settings(hooks, defaults, default_count, count), "iterations": count}
-            overridden = parse_script(Namespace(**planned))[0]
-            vars(_arguments).update({name: getattr(overridden, name) for name in planned})
-            if shortens_run(hooks):
-                logger.info("training for %d iterations; pass --iterations to override", count)
+            _stored_flags = _read_stored_flags(explicit)
+            validate_setting_effects(explicit.get("addons_set", ()), explicit_count, explicit.get("final_gaussians"))
+        _resolve_flags()  # validates the flags before the scene loads
         return _arguments, unknown
 
     wrap_method(parser, "parse_known_args", parse_flags)
@@ -87,27 +79,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     register_numpy_safe_globals()
 
 
-def _choose_iteration_count(
-    hooks: List[Hook], default_count: int, settings: Dict[str, Any], checkpoint: CheckpointInfo
-) -> int:
-    """A resumed run keeps at least the iteration count in its checkpoint, which another release may have chosen."""
-    if not shortens_run(hooks):
-        return default_count
-    count = get_iteration_count(hooks, default_count, count_images(settings.get("source_path"), settings.get("images")))
-    resumed_count, start_iteration = max(count, checkpoint.planned_count or 0), checkpoint.iteration or 0
-    # A checkpoint at or beyond the end would train nothing and save no model.
-    return resumed_count if start_iteration < resumed_count else start_iteration + count
-
-
-def _read_start_checkpoint() -> CheckpointInfo:
-    paths = (value for name, value in vars(_arguments).items() if "checkpoint" in name and isinstance(value, str))
-    return next((read_checkpoint_info(Path(name)) for name in paths if os.path.isfile(name)), CheckpointInfo())
-
-
-def _merge_stored_flags(explicit: Dict[str, Any], stored: Optional[Dict[str, Any]]) -> Dict[str, Any]:
+def _read_stored_flags(explicit: Dict[str, Any]) -> Dict[str, Any]:
     """A resumed run uses the flags stored in its checkpoint, except those in `explicit`."""
+    paths = (value for name, value in vars(_arguments).items() if "checkpoint" in name and isinstance(value, str))
+    stored = next((read_checkpoint_info(Path(name)).flags for name in paths if os.path.isfile(name)), None)
     if stored is None or explicit.get("addons", "").strip().lower() == "none":
-        return explicit
+        return {}
     if "addons" in explicit:
         if explicit["addons"] != stored.pop("addons", None):
             stored.pop("addons_set", None)
@@ -117,10 +94,11 @@ def _merge_stored_flags(explicit: Dict[str, Any], stored: Optional[Dict[str, Any
     require(":" not in names, f"checkpoints never import code; repeat --addons {names} or pass --addons none")
     restored = {name: value for name, value in stored.items() if name in FLAGS and name not in explicit}
     if "addons_set" in restored:  # the preset may have had other hooks in an earlier release
-        restored["addons_set"] = select_settings({**restored, **explicit}.get("addons", "none"), restored["addons_set"])
+        names = {**restored, **explicit}.get("addons", "none")
+        restored["addons_set"] = select_stored_settings(names, restored["addons_set"])
     if restored:
         logger.info("resuming with the checkpoint's %s", ", ".join(f"--{k} {v}" for k, v in restored.items()))
-    return {**restored, **explicit}
+    return restored
 
 
 def is_wanted() -> bool:
@@ -154,16 +132,18 @@ def attach(
     `per_view` names the loop variables that `render` reads and that depend on the current view. If it is set,
     `render` is valid only for that view.
     """
+    global _loop
     if not is_wanted():
         return _NullRunner()
     hooks, budget, final_count = _resolve_flags()
     script_frame = sys._getframe(1)
-    output_directory = find_output_directory([*script_frame.f_locals.values(), _arguments])
+    # 3DGS generates a missing `model_path` after parsing, so the loop's objects have it and the arguments do not.
+    variables = [*script_frame.f_locals.values(), _arguments]
+    paths = [getattr(variable, "__dict__", {}).get("model_path") for variable in variables]
     with _exit_on_error():
-        require(
-            not shortens_run(hooks) or _planned_count in (None, getattr(opt, "iterations", _planned_count)),
-            "the script changed --addons or --iterations after parsing, as from a config; pass both as flags",
-        )
+        if "addons" in _stored_flags and hasattr(model, "optimizer"):  # a preset may have changed since
+            specs = read_stored_hooks(model.optimizer)
+            hooks = create_hooks(specs, getattr(_arguments, "addons_set", None) or ()) if specs else hooks
         runner = attachment.attach(
             model,
             hooks,
@@ -175,22 +155,34 @@ def attach(
             writer=writer,
             delegate_noise=delegate_noise,
             distributed=distributed,
-            output_directory=output_directory,
+            output_directory=next((path for path in paths if path and isinstance(path, (str, Path))), None),
         )
     flags = {name: value for name, value in _get_flag_values().items() if value is not None}
     runner.register_script(flags, lambda: script_frame.f_locals)
     runner.fuse_ssim(script_frame.f_globals)
+    last = runner.run.schedule.iterations
+    if last == _default_count and runner.step_count < last:
+        values = [*script_frame.f_code.co_consts, *variables, *vars(_arguments).values()]
+        _loop = ShortenedLoop(runner, script_frame.f_globals, [*values, *getattr(opt, "__dict__", {}).values()])
+        _loop.replace_variables(script_frame)
+    call_indices = itertools.count()
 
     def end_iteration(after_step: Callable[[int], None], iteration: int) -> None:
+        if next(call_indices) == 1 and _loop is not None and not _loop.has_started:
+            hint = f"patch it again, or pass --iterations {runner.step_count} if it has no later phase"
+            sys.exit(f"gs_addons: error: {LOOP_ERROR}, which does not iterate over a range; {hint}")
         _call_or_exit(after_step, iteration)
-        if iteration == runner.run.schedule.iterations and output_directory and shortens_run(hooks):
-            archive_later_models(output_directory, iteration)
-        if iteration == runner.run.schedule.iterations and runner.status == "degraded":
+        if iteration == last and runner.status == "degraded":
             set_exit_status(DEGRADED_EXIT_STATUS)
 
     wrap_method(runner, "after_backward", _call_or_exit)
     wrap_method(runner, "after_step", end_iteration)
     return runner
+
+
+def select_iteration(iteration: int) -> int:
+    """Call after incrementing the counter of a `while` loop. A shortened run skips to a later number."""
+    return iteration if _loop is None else _loop.select_iteration(iteration)
 
 
 def take_arguments() -> None:
@@ -232,7 +224,8 @@ def _call_or_exit(call: Callable[..., None], *arguments: Any) -> None:
 
 
 def _get_flag_values() -> Dict[str, Any]:
-    return {name: None if name in _script_defined_flags else getattr(_arguments, name, None) for name in FLAGS}
+    given = {name: value for name, value in vars(_arguments).items() if name not in _script_defined_flags}
+    return {name: given.get(name, _stored_flags.get(name)) for name in FLAGS}
 
 
 def _resolve_flags() -> Tuple[List[Hook], Optional[int], Optional[int]]:

@@ -1,6 +1,5 @@
 """`gs-addons compare`."""
 
-import dataclasses
 import itertools
 import os
 import shlex
@@ -25,7 +24,7 @@ from ..report.runs import FinishedRun, read_run
 from ..report.scheduler import Job, run_jobs
 from ..report.variants import BASELINE_NAME, COUNT_NAMES, Variant, parse_variants
 from ..trainer.rendering import resolve_device_name
-from .training_options import add_training_options, read_settings
+from .training_options import add_training_options, read_settings, shorten_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -127,7 +126,9 @@ def _plan_built_in_jobs(
     jobs = []
     for (name, scene), seed, variant in itertools.product(scenes.items() or [("demo", None)], seeds, variants):
         overrides = {"scene": scene, "addons": variant.addons, "addons_set": variant.addons_set, **variant.counts}
-        config = dataclasses.replace(read_settings(Namespace(**{**vars(arguments), **overrides})), seed=seed)
+        run_arguments = Namespace(**{**vars(arguments), **overrides, "seed": seed})
+        config = read_settings(run_arguments)
+        config = shorten_run(run_arguments, config, len(load_cached_scene(scene, config.max_side).views))
         jobs.append(plan_built_in_job(name, scene, variant, config, arguments.output, len(scenes) <= 1))
     return jobs
 

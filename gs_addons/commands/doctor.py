@@ -17,7 +17,7 @@ from ..hooks.presets import PRESETS
 from ..ops import backend
 from ..patching.patch import apply_patch, is_patched
 from ..patching.recognition import detect_trainer, find_training_script
-from ..patching.smoke_test import build_preset_flags, build_script_flags, run_smoke_test
+from ..patching.smoke_test import build_script_flags, run_preset
 from ..patching.syntax import Source
 
 _PACKAGES = "torch", "numpy", "libcst", "scipy", "numba", "pycolmap", "gsplat", "nerfstudio"
@@ -98,7 +98,7 @@ def _test_presets(script: Path, scene: Optional[Path], extra_flags: str, on_cpu:
         flags = build_script_flags(script, (scene or directory / "scene").resolve(), 8 if scene else 1)
         flags += shlex.split(extra_flags)
         for preset in PRESETS:
-            errors.append(run_smoke_test(script, [*flags, *build_preset_flags(preset)], directory / preset, on_cpu))
+            errors.append(run_preset(script, flags, preset, directory, on_cpu))
             success = "works, with CPU emulation" if on_cpu else "works"
             _print_row(preset, success if errors[-1] is None else f"does not work: {errors[-1]}")
             if errors[0]:

@@ -9,7 +9,7 @@ from ..evaluation.metrics import format_metrics
 from ..hooks.presets import CHOICES
 from ..trainer.job import CHECKPOINT_FILENAME, train_scene
 from ..trainer.rendering import choose_device
-from .training_options import add_training_options, read_settings
+from .training_options import add_training_options, read_settings, shorten_run
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,10 +20,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    settings = read_settings(arguments, arguments.output / CHECKPOINT_FILENAME)
-
+    settings = read_settings(arguments)
     device = choose_device(arguments.device)
     scene = load_scene(arguments.scene, settings.max_side)
+    settings = shorten_run(arguments, settings, len(scene.views), arguments.output / CHECKPOINT_FILENAME)
     metrics = train_scene(scene, settings, arguments.output, device, arguments.overwrite)
     print(f"Held out: {format_metrics(metrics)}, {metrics['gaussians']:,} Gaussians, {metrics['seconds']:.0f} s")
     print(f"Wrote the model, metrics and preview images to {arguments.output}")

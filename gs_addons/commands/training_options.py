@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Optional
 
 from ..common.counts import parse_count
-from ..common.files import count_images
+from ..core.planning import get_step_count
 from ..engine.checkpoint_flags import read_checkpoint_info
-from ..hooks.length import get_iteration_count, shortens_run
+from ..hooks.presets import validate_setting_effects
 from ..trainer.settings import DENSIFIERS, RUN_KEY_FIELDS, TrainerConfig
 
 _DEMO_DEFAULTS = {"iterations": 3000, "max_side": 256, "max_gaussians": 12_000, "sh_degree": 0}
@@ -32,17 +32,24 @@ def add_training_options(parser: ArgumentParser) -> None:
     add_scene_options(parser)
 
 
-def read_settings(arguments: Namespace, checkpoint: Optional[Path] = None) -> TrainerConfig:
+def read_settings(arguments: Namespace) -> TrainerConfig:
     values = {field: getattr(arguments, key, None) for key, field in RUN_KEY_FIELDS.items()}
     values["addons_set"] = tuple(values["addons_set"] or ())
     for name in ("iterations", "max_gaussians", "final_gaussians"):
         values[name] = parse_count(f"--{name.replace('_', '-')}", values[name])
     demo_budget = max(_DEMO_DEFAULTS["max_gaussians"], values["final_gaussians"] or 0)
     defaults = {**_DEMO_DEFAULTS, "max_gaussians": demo_budget} if arguments.scene is None else {}
-    settings = TrainerConfig(**{**defaults, **{name: value for name, value in values.items() if value is not None}})
-    hooks, iteration_count = settings.create_hooks(), settings.iterations
-    if values["iterations"] is None and shortens_run(hooks):
-        # A checkpoint from an earlier release may store a different iteration count for this preset.
-        stored_count = checkpoint and read_checkpoint_info(checkpoint).planned_count
-        iteration_count = stored_count or get_iteration_count(hooks, iteration_count, count_images(arguments.scene))
-    return dataclasses.replace(settings, iterations=iteration_count)
+    validate_setting_effects(values["addons_set"] or (), values["iterations"], values["final_gaussians"])
+    return TrainerConfig(**{**defaults, **{name: value for name, value in values.items() if value is not None}})
+
+
+def shorten_run(
+    arguments: Namespace, settings: TrainerConfig, view_count: int, checkpoint: Optional[Path] = None
+) -> TrainerConfig:
+    """Every setting of the built-in trainer is a function of its iteration count, so it needs to skip no numbers."""
+    step_count = get_step_count(settings.create_hooks(), settings.iterations, view_count if arguments.scene else None)
+    if arguments.iterations is not None or step_count == settings.iterations:
+        return settings
+    # A checkpoint from an earlier release may store a different iteration count for this preset.
+    stored_count = checkpoint and read_checkpoint_info(checkpoint).planned_count
+    return dataclasses.replace(settings, iterations=stored_count or step_count)

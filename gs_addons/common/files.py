@@ -4,9 +4,7 @@ import contextlib
 import os
 import shutil
 from pathlib import Path
-from typing import BinaryIO, Iterator, Optional, Union
-
-_IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".tif", ".tiff", ".webp", ".bmp", ".exr"}
+from typing import BinaryIO, Iterator
 
 
 @contextlib.contextmanager
@@ -37,13 +35,3 @@ def open_atomic(path: Path) -> Iterator[BinaryIO]:
 def write_bytes(path: Path, contents: bytes) -> None:
     with open_atomic(path) as file:
         file.write(contents)
-
-
-def count_images(scene_directory: Union[str, Path, None], image_directory: Optional[str] = None) -> Optional[int]:
-    """Count the images of a dataset in COLMAP or NeRF layout without loading it. None if there are none."""
-    for name in (image_directory or "images", "train") if scene_directory else ():
-        paths = Path(scene_directory or "", name).rglob("[!.]*")
-        image_count = sum(path.suffix.lower() in _IMAGE_SUFFIXES for path in paths)
-        if image_count:
-            return image_count
-    return None

@@ -1,8 +1,9 @@
-"""All rules for the number of Gaussians: the baseline peak, the budget, the final count and the curves between them.
+"""All rules for the number of Gaussians: the budget, the final count and the curves that lead to them.
 
 It is in `core` because hooks use it too. `engine.count_enforcer` applies the edits that these rules require.
 """
 
+import bisect
 import math
 from typing import List, Optional, Tuple
 
@@ -13,10 +14,7 @@ from ..common.errors import require, require_number
 from ..ops.ranking import build_top_k_mask
 from .training_state import TrainingState
 
-# These strings are stored in checkpoints.
-BUDGET_SOURCE, _BASELINE_SOURCE, _REJECTED_COUNTER = "Budget", "The trainer's own count", "picks held back"
-_BASELINE_PEAK_KEY, _BUDGET_LIMITED_KEY = "watch.peak", "watch.held_by_budget"
-_WARMUP_START_KEY = "watch.start"  # one interval before the trainer's first densification
+BUDGET_SOURCE, REJECTED_COUNTER = "Budget", "picks held back"  # stored in checkpoints
 
 
 def validate_count_limits(
@@ -52,50 +50,15 @@ class CountPolicy:
     def __init__(self, state: TrainingState) -> None:
         self._state = state
 
-    @property
-    def is_budget_limited(self) -> bool:
-        """Whether the budget, rather than the baseline peak, sets the count."""
-        return _BUDGET_LIMITED_KEY in self._state.numbers
-
-    @property
-    def is_warming_up(self) -> bool:
-        """Whether the trainer densifies alone, so that its baseline peak count can be measured."""
-        state = self._state
-        if not state.warmup_fraction or self.is_budget_limited:
-            return False
-        # A trainer may start to densify later than its settings say, so the warm-up counts from its actual start.
-        start = state.numbers.get(_WARMUP_START_KEY, 0) if _BASELINE_PEAK_KEY in state.numbers else state.iteration
-        return state.iteration <= state.schedule.get_growth_iteration(state.warmup_fraction, int(start))
-
-    @property
-    def ceiling(self) -> Optional[int]:
-        """The limit that the baseline peak count sets on densification after the warm-up."""
-        state = self._state
-        if not state.warmup_fraction or self.is_budget_limited or self.is_warming_up:
-            return None
-        return max(int(state.numbers.get(_BASELINE_PEAK_KEY, state.start_count)), state.final_count or 0)
-
-    def record_baseline_peak(self, row_count: int) -> None:
-        state, numbers = self._state, self._state.numbers
-        if state.warmup_fraction and _BASELINE_PEAK_KEY not in numbers:
-            numbers[_BASELINE_PEAK_KEY] = row_count
-            numbers[_WARMUP_START_KEY] = state.iteration - state.schedule.interval
-        elif self.is_warming_up:
-            numbers[_BASELINE_PEAK_KEY] = max(row_count, numbers[_BASELINE_PEAK_KEY])
-
     def record_rejected_candidates(self, rejected_count: int) -> None:
-        state = self._state
-        source = _BASELINE_SOURCE if self.ceiling or state.budget is None else BUDGET_SOURCE
-        state.increment_counter(source, _REJECTED_COUNTER, rejected_count)
-        if rejected_count and self.is_warming_up and state.budget is not None:
-            state.numbers[_BUDGET_LIMITED_KEY] = 1
+        self._state.increment_counter(BUDGET_SOURCE, REJECTED_COUNTER, rejected_count)
 
     def get_remaining_capacity(self, row_count: int, max_count: Optional[int] = None) -> Optional[int]:
         """The number of Gaussians that the current densification may add. None means no limit."""
         budget, start_count = self._state.budget, self._state.start_count
         if budget is not None and budget > start_count:
             budget = start_count + int(compute_added_count(start_count, budget, self._get_growth_fraction()))
-        limits = (limit for limit in (budget, self.ceiling, max_count) if limit is not None)
+        limits = (limit for limit in (budget, max_count) if limit is not None)
         return min((max(0, limit - row_count) for limit in limits), default=None)
 
     def count_excess_rows(self, row_count: int, added_count: int, max_count: Optional[int]) -> int:
@@ -117,7 +80,6 @@ class CountPolicy:
     def apply_trainer_cap(self, cap: int, row_count: int) -> int:
         """Lower the budget to MCMC's `cap_max`, which never prunes a larger model. Returns the remaining capacity."""
         state = self._state
-        state.numbers[_BUDGET_LIMITED_KEY] = 1
         if state.budget is None or cap < state.budget:
             state.budget, final_count = max(cap, row_count), state.final_count or 0
             require(final_count <= state.budget, f"final_gaussians is {final_count:,} but cap_max is {cap:,}; raise it")
@@ -134,5 +96,4 @@ class CountPolicy:
 
     def _get_growth_fraction(self) -> float:
         iterations = self._state.schedule.reserve_recovery_time().densifications
-        completed_count = len(range(iterations.start, self._state.iteration + 1, iterations.step))
-        return 1.0 if completed_count >= len(iterations) else completed_count / len(iterations)
+        return bisect.bisect_right(iterations, self._state.iteration) / len(iterations) if iterations else 1.0

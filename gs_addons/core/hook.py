@@ -34,37 +34,25 @@ class Hook:
     replaces_noise: ClassVar[bool] = False  # disables the position noise of an MCMC trainer, where supported
     reads_scales: ClassVar[bool] = True  # if False, the hook also supports models with a nonstandard scale encoding
     ends_growth: ClassVar[bool] = False  # the trainer may not densify or reset opacities after `schedule.growth_end`
-    fills_budget: ClassVar[bool] = False  # under a budget, every row with priority > 0 is selected
-
-    @property
-    def watch_share(self) -> float:
-        """The warm-up (`run.watching`) as a fraction of the densification phase. Its peak count is then a limit."""
-        return 0.0
-
-    @property
-    def default_warmup_fraction(self) -> float:
-        """The warm-up if no attached hook overrides `watch_share`."""
-        return 0.0
-
-    @property
-    def length_share(self) -> float:
-        """The fraction of the trainer's default iteration count to train for, if the command line sets none."""
-        return 1.0
 
     def get_iteration_count(self, default_count: int, image_count: Optional[int]) -> int:
-        """Return the iteration count, if the command line sets none. `image_count` is the dataset size, if known."""
-        return max(1, round(default_count * self.length_share))
+        """Return how many of the trainer's `default_count` iterations to run, if the command line sets no count."""
+        return default_count
 
     def get_sh_interval(self, iteration_count: int) -> Optional[int]:
         """Return the maximum number of iterations between SH degree increases. None keeps the trainer's interval."""
         return None
 
     def plan_schedule(self, schedule: Schedule) -> Schedule:
-        """Return the densification schedule that replaces the trainer's default `schedule`."""
+        """Return the densification schedule that replaces the trainer's `schedule`."""
         return schedule
 
     def setup(self, run: Run) -> None:
         """Called once before training. Declare per-row state here, and requirements with `run.require`."""
+
+    def render_offsets(self, run: Run) -> Optional[Tensor]:
+        """Called before each iteration. Return offsets [N,3] of the means, which only its training render sees."""
+        return None
 
     def after_backward(self, run: Run) -> None:
         """Called every iteration. `run.frame()` returns the view, its render and its ground-truth image."""

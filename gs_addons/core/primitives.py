@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+MIN_LOG_SCALE = -60.0  # any lower value means a scale of 0
+
 
 class Primitives(NamedTuple):
     """Detached parameter values. They share memory with the model, so treat them as read-only."""
@@ -25,8 +27,9 @@ class Primitives(NamedTuple):
 
     @property
     def finite(self) -> Tensor:
-        """A bool mask [N] of the rows without NaN or infinity."""
-        return (self.means.sum(1) + self.log_scales.sum(1) + self.quaternions.sum(1) + self.opacities).isfinite()
+        """A bool mask [N] of the rows without NaN or infinity. A flat Gaussian may have a log scale of −∞."""
+        sums = self.means.sum(1) + self.log_scales.clamp(min=MIN_LOG_SCALE).sum(1) + self.quaternions.sum(1)
+        return (sums + self.opacities).isfinite()
 
     def select_rows(self, rows: Tensor) -> Primitives:
         return Primitives(*(field[rows] for field in self))

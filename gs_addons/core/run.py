@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from ..common.errors import AddonsError, require
-from .count_policy import CountPolicy
 from .model import Model, Moments, convert_to_dense
 from .primitives import Primitives
 from .renderer import Frame, Renderer, UnrenderableViews, extract_rgb
 from .rows import ABSOLUTE_GRADIENT_KEY, Rows
-from .schedule import Schedule
+from .schedule import POSITION_DECAY, Schedule
 from .training_state import TrainingState, get_hook_name
 
 Value = TypeVar("Value")
+_INITIAL_LR_KEY = "schedule.initial_position_lr"
 
 
 class _ReadOnlyField(Generic[Value]):
@@ -37,11 +37,7 @@ class Run:
     """The schedule, the Gaussians, the renderer and the hook state. The interface is the same on every trainer.
 
     Attributes:
-        watching: whether the warm-up is in progress, during which the baseline peak count is measured.
-        ceiling: the baseline peak count, after the warm-up.
-        held_by_budget: whether the budget limited the trainer's densification during the warm-up.
         densified: whether the current iteration has densified.
-        surplus: the hooks' additional selections at the last densification, as a fraction of the resulting count.
         stepped_rows: [N] bool, the rows that a sparse optimizer has just updated.
         has_scales: whether the trainer's scale activation is known. If not, `primitives.log_scales` is unreliable.
         noise_rate: the trainer's `noise_lr`, if it delegates its position noise to a hook.
@@ -50,19 +46,14 @@ class Run:
     """
 
     _state: TrainingState
-    _count_policy: CountPolicy
     iteration = _ReadOnlyField[int](lambda run: run._state.iteration)
     schedule = _ReadOnlyField[Schedule](lambda run: run._state.schedule)
     budget = _ReadOnlyField[Optional[int]](lambda run: run._state.budget)
     final_count = _ReadOnlyField[Optional[int]](lambda run: run._state.final_count)
-    watching = _ReadOnlyField[bool](lambda run: run._count_policy.is_warming_up)
-    ceiling = _ReadOnlyField[Optional[int]](lambda run: run._count_policy.ceiling)
-    held_by_budget = _ReadOnlyField[bool](lambda run: run._count_policy.is_budget_limited)
     extent = _ReadOnlyField[float](lambda run: run._state.extent)
     start_count = _ReadOnlyField[int](lambda run: run._state.start_count)
     densified = _ReadOnlyField[bool](lambda run: run._state.densified)
     previous_densification = _ReadOnlyField[int](lambda run: run._state.previous_densification)
-    surplus = _ReadOnlyField[float](lambda run: run._state.surplus)
     stepped_rows = _ReadOnlyField[Optional[Tensor]](lambda run: run._state.stepped_rows)
     is_bias_corrected = _ReadOnlyField[bool](lambda run: run._state.is_bias_corrected)
     noise_rate = _ReadOnlyField[Optional[float]](lambda run: run._state.noise_lr)
@@ -72,7 +63,7 @@ class Run:
     counts = _ReadOnlyField[Mapping[str, Mapping[str, int]]](lambda run: run._state.counters)
 
     def __init__(self, state: TrainingState, model: Model, renderer: Renderer, rows: Rows) -> None:
-        self._state, self._count_policy, self._model = state, CountPolicy(state), model
+        self._state, self._model = state, model
         self.renderer, self.rows = renderer, rows
 
     @property
@@ -88,6 +79,15 @@ class Run:
         if ABSOLUTE_GRADIENT_KEY not in self.rows:
             return None
         return self.rows[ABSOLUTE_GRADIENT_KEY]
+
+    def get_position_decay(self) -> float:
+        """The fraction of its initial position learning rate to which the trainer has decayed it."""
+        state, lr = self._state, self.moments("means").learning_rate
+        if state.initial_position_lr:
+            state.numbers.setdefault(_INITIAL_LR_KEY, state.initial_position_lr)
+        if lr and _INITIAL_LR_KEY in state.numbers and not state.position_decay_end:
+            return lr / state.numbers[_INITIAL_LR_KEY]
+        return POSITION_DECAY ** min(1.0, state.iteration / (state.position_decay_end or state.schedule.iterations))
 
     def gradient(self, field: str) -> Optional[Tensor]:
         """The current gradient of a field of `Primitives`. None after a densification or `zero_grad`."""

@@ -20,7 +20,7 @@ _CONTRAST_FLOOR = 6e-4  # a variance of about (6/255)²
 # Halfway between L2 and SSIM weighting. Full SSIM weighting lowers LPIPS by another 3% but costs 0.3 dB.
 _SMOOTH_DISCOUNT, _CONTRAST_POWER = 0.7, -0.25
 _UNMASKED_POWER = 3  # with a lower power, a pruned model covers more of the masked area than the trainer's
-_VIEWS_PER_ITERATION, _MIN_VIEW_COUNT = 0.02, 300  # these set the maximum number of views in one scoring pass
+_VIEWS_PER_STEP, _MIN_VIEW_COUNT = 0.02, 300  # these set the maximum number of views in one scoring pass
 
 
 class ZeroScoresError(AddonsError):
@@ -96,7 +96,7 @@ class _ViewScorer:
         self._logits = run.primitives.opacity_logits.clamp(max=_SATURATED_LOGIT)
         self._transparency = (-self._logits).sigmoid()  # o·∂/∂o = (∂/∂logit) / transparency
         self._variance = run.moments("opacity_logits").variance
-        max_view_count = max(_MIN_VIEW_COUNT, _VIEWS_PER_ITERATION * run.schedule.iterations)
+        max_view_count = max(_MIN_VIEW_COUNT, _VIEWS_PER_STEP * run.schedule.step_count)
         self._stride = 1 if views or self._variance is None else max(1, math.ceil(len(self._views) / max_view_count))
         self.is_sample = self._stride > 1
 

@@ -25,11 +25,12 @@ class TrainingState:
     budget: Optional[int] = None
     final_count: Optional[int] = None
     start_count: int = 0
-    warmup_fraction: float = 0.0  # of the densification phase; the baseline peak count is measured during it
     ends_growth: bool = False
     # The trainer's capabilities.
     reports_frames: bool = True
     has_screen_gradients: bool = True
+    position_decay_end: Optional[int] = None
+    initial_position_lr: Optional[float] = None  # unknown for a restored optimizer without a scheduler
     noise_lr: Optional[float] = None
     required_assumptions: Dict[str, Set[str]] = field(default_factory=dict)  # by hook name
     absolute_gradient_readers: List[str] = field(default_factory=list)  # hook names
@@ -42,7 +43,6 @@ class TrainingState:
     is_bias_corrected: bool = True
     # History.
     previous_densification: int = 0
-    surplus: float = 0.0
     numbers: Dict[str, float] = field(default_factory=dict)
     counters: Dict[str, Dict[str, int]] = field(default_factory=dict)  # by source, then by counter name
 

@@ -18,12 +18,11 @@ from .run_record import RunRecorder
 FORMAT_VERSION = 1
 STATE_KEY, SCHEDULE_KEY = "gs_addons", "schedule"
 _NOTE_KEY = "gs_addons_note"  # outside the state, so that an unpatched trainer does not copy it to its checkpoints
+_JITTER_KEYS = "regularize.x", "regularize.y", "regularize.z"  # offsets that release 0.3.0 left in the means
 # Stored key: attribute of `TrainingState`.
 _STORED_ATTRIBUTES = {
-    "iteration": "iteration",
     "start_count": "start_count",
     "previous_densification": "previous_densification",
-    "surplus": "surplus",
     "extent": "extent",
 }
 # The attributes of `Schedule`, in the order of the list under SCHEDULE_KEY.
@@ -34,7 +33,7 @@ class HookCheckpoint:
     """Loading is deferred to the first iteration, which shows whether the stored state is current."""
 
     def __init__(self, dispatcher: HookDispatcher, recorder: RunRecorder) -> None:
-        self._recorder = recorder
+        self._recorder, self._model = recorder, dispatcher.model
         self._state, self._rows, self._log = dispatcher.state, dispatcher.rows, dispatcher.event_log
         # Only built-in hooks are restored from their settings, because a checkpoint must not import code.
         is_built_in = (type(hook).__module__.startswith("gs_addons.hooks.") for hook in dispatcher.hooks)
@@ -59,6 +58,18 @@ class HookCheckpoint:
         if _pop_state(optimizer) is not None:
             self._log.emit_event(EventCode.HOOKS_DROPPED, names=["hooks or a budget"])
 
+    def rescale_progress(self, start: int) -> int:
+        """An unfinished run with fewer iterations continues at the same fraction. Returns the new `start`."""
+        stored, iteration_count = self._pending or {}, self._state.schedule.iterations
+        stored_count = stored.get(SCHEDULE_KEY, [iteration_count])[0]
+        if stored.get("iteration") != start - 1 or not start <= stored_count < iteration_count:
+            return start
+        for key in ("iteration", "previous_densification"):
+            stored[key] = stored[key] * iteration_count // stored_count
+        if stored.get("hooks") == self._recorder.hook_names:
+            del stored[SCHEDULE_KEY]  # the stages that have run must not be rescheduled
+        return stored["iteration"] + 1
+
     def resume_run(self, iteration: int) -> None:
         if self._is_resumed:
             return
@@ -77,6 +88,7 @@ class HookCheckpoint:
         stored = optimizer_state[STATE_KEY] = {
             "format": FORMAT_VERSION,
             **{key: getattr(state, attribute) for key, attribute in _STORED_ATTRIBUTES.items()},
+            "iteration": int(state.iteration),  # it may be an `IterationProbe`
             "counts": {source: dict(counters) for source, counters in state.counters.items()},
             "numbers": dict(state.numbers),
             SCHEDULE_KEY: self._serialize_schedule(),
@@ -101,11 +113,15 @@ class HookCheckpoint:
         state, counters = self._state, stored["counts"]
         for key, attribute in _STORED_ATTRIBUTES.items():
             setattr(state, attribute, stored[key])
+        state.iteration = stored["iteration"]
         state.counters = {source: dict(counters.get(source, {})) for source in {**state.counters, **counters}}
         state.generator.set_state(stored["generator"].cpu())
         if "history" in stored:
             self._recorder.restore_history(json.loads(stored["history"]))
         self._load_configuration(stored)
+        if _JITTER_KEYS[0] in stored["rows"]:
+            offsets = torch.stack([stored["rows"][key] for key in _JITTER_KEYS], dim=1)
+            self._model.add_offsets("means", -offsets.to(self._model.device))
         missing_names = []
         for name, tensor in self._rows.get_tensors().items():
             if name in stored["rows"] and stored["rows"][name].shape == tensor.shape:
@@ -158,10 +174,11 @@ def check_format(stored: Dict[str, Any]) -> None:
 
 
 def register_numpy_safe_globals() -> None:
-    """Trainers' checkpoints contain NumPy scalars, which `torch.load` rejects by default from torch 2.6."""
+    """From torch 2.6, `torch.load` rejects the NumPy scalars in checkpoints, and a pickled `IterationProbe`."""
     if hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
         import numpy as np
 
         scalar = np.float64(0).__reduce__()[0]
         aliases = [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
-        torch.serialization.add_safe_globals([*aliases, np.dtype, *(type(np.dtype(code)) for code in ("f4", "f8"))])  # type: ignore[list-item]
+        dtypes = (type(np.dtype(code)) for code in ("f4", "f8"))
+        torch.serialization.add_safe_globals([*aliases, int, np.dtype, *dtypes])  # type: ignore[list-item]

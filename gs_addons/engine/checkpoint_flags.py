@@ -14,7 +14,6 @@ _PREFIX = "gs_addons flags: "
 class CheckpointInfo(NamedTuple):
     flags: Optional[Dict[str, Any]] = None  # None without hook state, and empty with hook state but no flags
     planned_count: Optional[int] = None  # the iteration count in the hook state's schedule
-    iteration: Optional[int] = None  # the number that ends a 3DGS checkpoint
 
 
 def serialize_flags(flags: Mapping[str, Any]) -> str:
@@ -28,7 +27,6 @@ def read_checkpoint_info(checkpoint: Path) -> CheckpointInfo:
     return CheckpointInfo(
         next((json.loads(note[len(_PREFIX) :]) for note in notes), {} if state else None),
         state[state.index(SCHEDULE_KEY) + 1] if SCHEDULE_KEY in state else None,
-        constants[-1] if constants and type(constants[-1]) is int else None,
     )
 
 

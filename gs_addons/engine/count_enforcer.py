@@ -5,8 +5,8 @@ from ..core.count_policy import BUDGET_SOURCE
 from ..core.scores import compute_removal_scores, sample_opacity_scores
 from ..core.training_state import get_hook_name
 from ..ops.ranking import build_prune_mask
-from .events import EventCode
-from .hook_dispatcher import SKIPPED_COUNTER, HookDispatcher
+from .events import SKIPPED_COUNTER, EventCode
+from .hook_dispatcher import HookDispatcher
 
 
 class CountEnforcer:

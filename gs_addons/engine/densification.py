@@ -41,6 +41,25 @@ class Densification:
         return self._has_hooks("plan_densification") and "scales" not in self._state.failed_assumptions
 
     @property
+    def is_planned(self) -> bool:
+        """Whether the hooks' schedule replaces the trainer's."""
+        return self._has_hooks("plan_schedule")
+
+    @property
+    def is_due(self) -> bool:
+        """Whether the schedule has a densification in the current iteration, which has not ended."""
+        iteration, schedule = self._state.iteration, self._state.schedule
+        return (
+            iteration in schedule.densifications
+            and self._state.previous_densification < iteration < schedule.iterations
+        )
+
+    @property
+    def is_skipped(self) -> bool:
+        """Whether the trainer must not densify in the current iteration."""
+        return self.is_planned and not self.is_due
+
+    @property
     def is_split_by_hook(self) -> bool:
         return self._has_hooks("split") or self.is_replaced
 
@@ -54,14 +73,9 @@ class Densification:
         return bool(self.is_hook_driven or self._state.final_count) and "scales" not in self._state.failed_assumptions
 
     @property
-    def is_limited_to_baseline(self) -> bool:
-        return bool(self._state.warmup_fraction) or self.is_replaced
-
-    @property
     def allows_opacity_reset(self) -> bool:
         is_reset_replaced = any(hook.replaces_opacity_reset for hook in self._dispatcher.hooks)
-        is_baseline = self._has_missed_densification or self._policy.is_warming_up
-        return self.is_growing and (is_baseline or not is_reset_replaced)
+        return self.is_growing and (self._has_missed_densification or not is_reset_replaced)
 
     def declare_rows(self) -> None:
         self._rows.declare(_SELECTED_KEY, False, torch.bool)
@@ -75,7 +89,6 @@ class Densification:
         if self._state.densified or not self.is_growing:
             return
         self._state.densified = True
-        self._policy.record_baseline_peak(self._model.get_global_count())
         self.absolute_gradient.close_interval(absolute_gradient)
         edits = self._dispatcher.collect_edits("before_densify")
         for hook_name, edit in edits:
@@ -111,15 +124,12 @@ class Densification:
                     run.rows[_SELECTED_KEY].copy_(self._replacement.get_split_mask(run))
                 return
             picked, eligible = picked & finite, (priority > 0) & finite
-            picked_count = int(picked.sum())
             selected = self._policy.select_additional_candidates(picked, eligible, priority)
             capacity = self._policy.get_remaining_capacity(len(picked) - added_count, max_count)
             if capacity is not None:
-                self._policy.record_rejected_candidates(max(0, picked_count - capacity))
-                fills_budget = run.budget is not None and any(hook.fills_budget for hook in self._dispatcher.hooks)
-                selected = build_top_k_mask(priority, eligible if fills_budget else selected, capacity)
+                self._policy.record_rejected_candidates(max(0, int(picked.sum()) - capacity))
+                selected = build_top_k_mask(priority, selected, capacity)
             run.rows[_SELECTED_KEY].copy_(selected)
-        self._state.surplus = max(0, picked_count - int(candidates.picked.sum())) / max(1, len(picked) + picked_count)
 
     def get_trainer_selection(self) -> Tensor:
         selected = self._rows[_SELECTED_KEY]
@@ -132,7 +142,6 @@ class Densification:
         return int(self._rows[_SELECTED_KEY].sum())
 
     def report_ignored_selection(self) -> None:
-        self._state.surplus = 0.0  # hooks must not prune to compensate for rows that were never added
         self._log.emit_event(EventCode.SELECTION_IGNORED)
 
     def apply_trainer_cap(self, cap: int) -> int:
@@ -152,7 +161,7 @@ class Densification:
         state = self._state
         if state.densified:
             self._has_missed_densification = False
-        elif not state.previous_densification and self._is_second_densification_due():
+        elif not (state.previous_densification or self.is_planned) and self._is_second_densification_due():
             self._has_missed_densification = True
             if self._has_hooks(*_STAGES):
                 self._log.emit_event(EventCode.DENSIFICATION_MISSED)
@@ -178,8 +187,7 @@ class Densification:
 
     def end_densification(self, iteration: int) -> None:
         if self._state.densified:
-            self._state.previous_densification = iteration
-            self._policy.record_baseline_peak(self._model.get_global_count())
+            self._state.previous_densification = int(iteration)
         self._state.densified = self._is_split_pending = False
 
     def _has_hooks(self, *stages: str) -> bool:

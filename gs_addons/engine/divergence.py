@@ -11,7 +11,7 @@ from .hook_dispatcher import HookDispatcher
 
 _SOURCE, _KEY_PREFIX = "Checks", "runner.fit"
 _MEASUREMENT_DIVISORS = 32, 16, 8, 4, 2  # of the iteration count
-_MAX_VIEW_COUNT, _MIN_VIEW_COUNT, _ITERATIONS_PER_VIEW = 32, 4, 50
+_MAX_VIEW_COUNT, _MIN_VIEW_COUNT, _STEPS_PER_VIEW = 32, 4, 50
 _MAX_MEAN_DROP, _MAX_VIEW_DROP = 3.0, 8.0  # in dB
 _MAX_COUNT_RATIO = 1.35  # a model that was pruned further than this may fit worse without having diverged
 _MAX_PSNR = 35.0  # a drop that stays above this is not visible
@@ -27,7 +27,7 @@ class DivergenceMonitor:
         run, dispatcher = self._dispatcher.run, self._dispatcher
         iteration_count = run.schedule.iterations
         earlier_iterations = [iteration_count // divisor for divisor in _MEASUREMENT_DIVISORS]
-        view_count = min(_MAX_VIEW_COUNT, iteration_count // _ITERATIONS_PER_VIEW)
+        view_count = min(_MAX_VIEW_COUNT, run.schedule.step_count // _STEPS_PER_VIEW)
         if iteration not in (*earlier_iterations, iteration_count - 1) or view_count < _MIN_VIEW_COUNT:
             return
         if not (dispatcher.hooks and dispatcher.model.ranks.size == 1 and run.renderer.has_target_images):

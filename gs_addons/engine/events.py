@@ -8,9 +8,21 @@ from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional
 
 from ..common.log import logger
+from ..core.count_policy import BUDGET_SOURCE, REJECTED_COUNTER
 from ..core.training_state import TrainingState
 
 EVENT_FILE_VARIABLE = "GS_ADDONS_EVENT_FILE"  # names a file to which each event is appended as one line of JSON
+SKIPPED_COUNTER, DISABLED_COUNTER = "steps skipped for lack of memory", "time turned off"
+# By the key under which checkpoints and run records store a counter or its source.
+_LABELS = {
+    REJECTED_COUNTER: "candidates rejected",
+    SKIPPED_COUNTER: "calls skipped (out of memory)",
+    DISABLED_COUNTER: "disabling event",
+    "favoured": "prioritized",
+    "picked": "selected",
+    BUDGET_SOURCE: "Count limit",
+    "The trainer's own count": "Baseline count limit",
+}
 
 
 class EventCode(str, enum.Enum):
@@ -88,8 +100,8 @@ def format_event(event: Event) -> str:
     on_rank = "" if fields.get("rank") is None else f" on rank {fields['rank']}"
     lines = [MESSAGES[event.code][1].format(hook=event.hook, iteration=event.iteration, on_rank=on_rank, **fields)]
     for source, counters in event.details.get("counters", {}).items():
-        amounts = ", ".join(f"{amount:,} {name}" for name, amount in counters.items())
-        lines.append(f"  {source}: {amounts or 'never fired'}")
+        amounts = ", ".join(f"{amount:,} {_LABELS.get(name, name)}" for name, amount in counters.items())
+        lines.append(f"  {_LABELS.get(source, source)}: {amounts or 'never fired'}")
     return "\n".join(lines)
 
 

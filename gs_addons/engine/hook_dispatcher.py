@@ -15,12 +15,10 @@ from ..core.scores import ZeroScoresError
 from ..core.training_state import GROWTH_ENDED_KEY, TrainingState, get_hook_name
 from ..ops.backend import disable_autocast, is_out_of_memory
 from .editing import NamedEdit, apply_edits, resolve_edit_conflicts
-from .events import EventCode, EventLog
+from .events import DISABLED_COUNTER, SKIPPED_COUNTER, EventCode, EventLog
 from .model_view import GatheredModelView, LocalModelView
 from .row_state import RowState
 from .tensors import ModelTensors
-
-SKIPPED_COUNTER, _DISABLED_COUNTER = "steps skipped for lack of memory", "time turned off"  # stored in checkpoints
 
 
 class HookDispatcher:
@@ -37,11 +35,7 @@ class HookDispatcher:
     def _set_hooks(self, hooks: Sequence[Hook]) -> None:
         self.hooks = list(hooks)
         self._hooks_by_stage: Dict[str, List[Hook]] = {}
-        fractions = [hook.watch_share for hook in self.get_hooks("watch_share")]
-        warmup_fraction = max(fractions or (hook.default_warmup_fraction for hook in hooks), default=0.0)
-        self.state.ends_growth |= bool(warmup_fraction) or any(hook.ends_growth for hook in hooks)
-        # A hook that replaces densification leaves no baseline peak count to measure.
-        self.state.warmup_fraction = 0.0 if self.get_hooks("plan_densification") else warmup_fraction
+        self.state.ends_growth |= any(hook.ends_growth for hook in hooks)
 
     def initialize_hooks(self) -> None:
         owners: Dict[str, str] = {}  # hook name by row state name
@@ -58,7 +52,7 @@ class HookDispatcher:
 
     def disable_hooks(self, hooks: Sequence[Hook]) -> None:
         for hook in hooks:
-            self.state.increment_counter(get_hook_name(hook), _DISABLED_COUNTER, 1)
+            self.state.increment_counter(get_hook_name(hook), DISABLED_COUNTER, 1)
         self._set_hooks([hook for hook in self.hooks if not any(hook is disabled for disabled in hooks)])
 
     def get_hooks(self, stage: str) -> List[Hook]:

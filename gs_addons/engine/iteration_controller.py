@@ -1,18 +1,21 @@
 """Runs the stages of an iteration as the trainer reaches them."""
 
-from typing import Any, Callable, Dict, List, Optional, Sequence, Set
+import dataclasses
+from typing import Any, Callable, Dict, Iterable, List, Optional, Sequence, Set
 
 from torch import Tensor
 from torch.optim import SparseAdam
 
 from ..common.errors import AddonsError, require
 from ..core import Candidates, Hook, Primitives, Run
+from ..rasterizer.offsets import RENDER_OFFSETS, wrap_imported_rasterizers
 from .checkpoint import HookCheckpoint
 from .count_enforcer import CountEnforcer
 from .densification import Densification
 from .divergence import DivergenceMonitor
 from .events import Event, EventCode, format_event
 from .hook_dispatcher import HookDispatcher
+from .iteration_selector import IterationSelector
 from .row_state import RowState
 from .run_record import RunRecorder
 from .tensors import GROUP_NAMES
@@ -58,6 +61,17 @@ class IterationController:
         self._dispatcher.initialize_hooks()
         self.densification.declare_rows()
         self.densification.absolute_gradient.start_recording()
+        if self._dispatcher.get_hooks("render_offsets"):
+            wrap_imported_rasterizers()
+
+    def create_selector(self, step_count: int, named_iterations: Iterable[int]) -> IterationSelector:
+        """Shorten the run to `step_count` steps, at the iterations that the result selects."""
+        state = self._state
+        state.schedule = dataclasses.replace(state.schedule, stride=state.schedule.iterations / step_count)
+        return IterationSelector(state.schedule, named_iterations)
+
+    def rescale_progress(self, start: int) -> int:
+        return self._checkpoint.rescale_progress(start)
 
     def adopt_optimizer_state(self, step_count: Optional[int] = None) -> None:
         """Call after the model and its optimizer are built or restored."""
@@ -67,6 +81,7 @@ class IterationController:
         self._recorder.is_finished, self._is_budget_unchecked = False, True
         if not self._enforcer.can_score:  # scoring waits for the first step, when the trainer can render
             self._enforcer.enforce_budget()
+        self._update_render_offsets()
 
     def save_hook_state(self, optimizer_state: Dict[str, Any]) -> None:
         self._checkpoint.write_state(optimizer_state)
@@ -96,6 +111,7 @@ class IterationController:
             self._dispatcher.call_hooks("after_backward")
         finally:
             self._state.frame = self.run.renderer.current_frame = None
+            RENDER_OFFSETS.pop(self, None)
 
     def before_densify(self, absolute_gradient: Optional[Tensor] = None) -> None:
         """Pass `absolute_gradient` [N] if the trainer has already reset its statistics."""
@@ -162,12 +178,21 @@ class IterationController:
         self.densification.end_densification(iteration)
         self._divergence_monitor.check_iteration(iteration)
         self.is_in_iteration = False
+        if iteration < schedule.iterations:
+            self._update_render_offsets()
         if iteration == schedule.iterations and not self._recorder.is_finished:
             self.finish_run()
         elif is_interval_end:
             self._write_scalars()
 
+    def _update_render_offsets(self) -> None:
+        results = self._dispatcher.call_hooks("render_offsets")
+        self._active_hook_names.update(hook_name for hook_name, _ in results)
+        if results:
+            RENDER_OFFSETS[self] = self._model.get_parameter("means"), sum(offsets for _, offsets in results)
+
     def finish_run(self) -> None:
+        RENDER_OFFSETS.pop(self, None)
         if self._recorder.is_finished:
             return
         for hook_name, _ in self._dispatcher.collect_edits("finish"):

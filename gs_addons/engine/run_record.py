@@ -16,6 +16,7 @@ import torch
 
 from ..common.files import write_bytes
 from ..common.log import logger
+from ..common.redaction import redact_arguments, redact_settings
 from ..core.hook import get_scalar_attributes
 from ..core.training_state import get_hook_name
 from .events import DEGRADED_CODES, parse_event
@@ -92,16 +93,17 @@ class RunRecorder:
     def build_record(self) -> Dict[str, Any]:
         state, device, script = self._state, self._model.device, Path(sys.argv[0]).resolve()
         versions = {name: str(sys.modules[name].__version__) for name in ("gs_addons", "torch")}
+        hooks = zip(self.hook_names, self.hook_settings)
         return {
             "format": RECORD_FORMAT,
             "status": self.status,
             "versions": {"python": platform.python_version(), **versions},
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "trainer": {"script": str(script), "commit": _read_commit(script), "adapter": type(self._model).__name__},
-            "command": sys.argv,
-            "flags": self.flags,
+            "command": redact_arguments(sys.argv),
+            "flags": redact_settings(self.flags),
             "seed": self._seed,
-            "hooks": [{"name": name, "settings": values} for name, values in zip(self.hook_names, self.hook_settings)],
+            "hooks": [{"name": name, "settings": redact_settings(values)} for name, values in hooks],
             "max_gaussians": state.budget,
             "final_gaussians": state.final_count,
             "schedule": dataclasses.asdict(state.schedule),

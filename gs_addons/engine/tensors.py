@@ -166,6 +166,10 @@ class ModelTensors(RenderableModel):
         momentum, variance = (self.decode_gradient(field, state.get(name)) for name in ("exp_avg", "exp_avg_sq"))
         return Moments(momentum, variance, float(group["lr"]), group.get("betas", (0.0, 0.0)), group.get("eps", 0.0))
 
+    def get_initial_lr(self, field: str) -> Optional[float]:
+        group = self._get_group(field)
+        return None if self.is_trained and "initial_lr" not in group else float(group.get("initial_lr", group["lr"]))
+
     def get_state_tensors(self, parameter: Tensor) -> List[Tensor]:
         values = self._get_state(parameter).values()
         return [value for value in values if isinstance(value, Tensor) and value.shape == parameter.shape]

@@ -11,6 +11,7 @@ from ..core.count_policy import CountPolicy
 from ..core.renderer import resize_image
 from ..core.training_state import get_hook_name
 from ..rasterizer.function import find_raster_pass
+from ..rasterizer.offsets import RENDER_OFFSETS
 from .events import EventCode
 from .hook_dispatcher import HookDispatcher
 from .tensors import ModelTensors
@@ -128,7 +129,8 @@ class TrainerValidator:
 def check_render_parity(run: Run) -> Optional[str]:
     frame = run.frame()
     try:
-        hook_image = run.renderer.render(frame.view)
+        with torch.set_grad_enabled(bool(RENDER_OFFSETS)):  # only such a render has the training render's offsets
+            hook_image = run.renderer.render(frame.view).detach()
     except (NameError, TypeError, KeyError) as failure:
         return f"the hooks cannot repeat the training loop's render call ({failure!r})"
     _, trainer_image, gt_image, mask = frame.resize_images(hook_image.shape[1:])

@@ -1,20 +1,23 @@
 """Adapts the `Runner` of gsplat's examples/simple_trainer.py: its views, rendering and settings."""
 
-import dataclasses
 import re
 from argparse import ArgumentParser
+from pathlib import Path
 from typing import Any, Dict, List, NamedTuple, Optional, Sequence
 
 import torch
 from torch import Tensor
 
-from ..common.files import count_images
+from ..common.log import logger
 from ..core.hook import Hook
-from ..hooks.length import DEFAULT_ITERATION_COUNT, get_iteration_count, plan_settings, shortens_run
+from ..core.planning import get_sh_interval, get_step_count
+from ..core.schedule import DEFAULT_ITERATION_COUNT
 from ..hosts.lazy_views import LazyViews
 from ..hosts.wrapping import override_attributes
 from ..ops.geometry import compute_world_to_clip
 from .strategy import attach
+
+_IMAGE_LISTS = "images.bin", "images.txt"
 
 
 class _View(NamedTuple):
@@ -75,30 +78,38 @@ def _unwrap_ddp(module: Any) -> Any:
 
 
 def build_step_arguments(hooks: Sequence[Hook], arguments: Sequence[str]) -> List[str]:
-    """Returns --max-steps for a shortened run. The trainer builds its loop and schedulers before the hooks attach."""
-    has_step_count = any(re.match("--(max.steps|steps.scaler)", argument) for argument in arguments)
-    if has_step_count or not shortens_run(hooks):
-        return []
+    """The trainer's schedulers count steps, so a shortened run uses its own scaling instead of skipping iterations."""
     parser = ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--data-dir", "--data_dir", nargs="?")
-    image_count = count_images(parser.parse_known_args(arguments)[0].data_dir)
-    return ["--max-steps", str(get_iteration_count(hooks, image_count=image_count))]
+    parser.add_argument("--data-dir", "--data_dir", nargs="?", type=Path, default=Path())
+    step_count = get_step_count(hooks, view_count=_count_views(parser.parse_known_args(arguments)[0].data_dir))
+    if step_count == DEFAULT_ITERATION_COUNT or any(re.match("--(max.steps|steps.scaler)", text) for text in arguments):
+        return []
+    logger.info("training for %s steps, with the trainer's --steps-scaler", f"{step_count:,}")
+    return ["--steps-scaler", str((step_count + 0.01) / DEFAULT_ITERATION_COUNT)]  # the trainer rounds down
 
 
-def apply_planned_settings(hooks: Sequence[Hook], settings: Any, iteration_count: int) -> None:
-    """Apply the hooks' planned values to the fields of the dataclass `settings` that are still at their defaults."""
-    fields = dataclasses.fields(settings) if dataclasses.is_dataclass(settings) else ()
-    defaults = {f.name: f.default_factory() if callable(f.default_factory) else f.default for f in fields}
-    unchanged_defaults = {name: value for name, value in defaults.items() if getattr(settings, name) == value}
-    vars(settings).update(plan_settings(hooks, unchanged_defaults, DEFAULT_ITERATION_COUNT, iteration_count))
+def _count_views(scene_directory: Path) -> Optional[int]:
+    """The number of images that COLMAP has registered."""
+    for path in (scene_directory / model / name for model in ("sparse/0", "sparse") for name in _IMAGE_LISTS):
+        if path.is_file():
+            with open(path, "rb") as file:
+                if path.suffix == ".bin":
+                    return int.from_bytes(file.read(8), "little")
+                return (sum(not line.startswith(b"#") for line in file) + 1) // 2
+    return None
+
+
+def limit_sh_interval(hooks: Sequence[Hook], config: Any, iteration_count: int) -> None:
+    """gsplat's example and nerfstudio compute the SH degree from a setting, and store it nowhere."""
+    if hasattr(config, "sh_degree_interval"):
+        config.sh_degree_interval = min(config.sh_degree_interval, get_sh_interval(hooks, iteration_count) or 1 << 30)
 
 
 def build_strategy(
     trainer: Any, hooks: Sequence[Hook], budget: Optional[int], final_count: Optional[int] = None
 ) -> Any:
     example, config = _ExampleAdapter(trainer), trainer.cfg
-    apply_planned_settings(hooks, config, config.max_steps)
-    apply_planned_settings(hooks, config.strategy, config.max_steps)
+    limit_sh_interval(hooks, config, config.max_steps)
     return attach(
         config.strategy,
         list(hooks),

@@ -1,15 +1,14 @@
 """Extends a DefaultStrategy or an MCMCStrategy with hooks."""
 
 import copy
-from pathlib import Path
-from typing import Any, Callable, Mapping, Optional, Sequence, TypeVar, Union
+from typing import Any, Mapping, Optional, TypeVar
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..common.counts import Count
 from ..common.errors import require
 from ..hooks.presets import Hooks, resolve_hooks
+from ..hosts.options import RunOptions
 from ..hosts.runner import Runner
 from ..hosts.table import find_adapter
 
@@ -23,18 +22,8 @@ def attach(
     optimizers: Mapping[str, Optimizer],
     *,
     iterations: int,
-    views: Optional[Sequence[Any]] = None,
-    render: Optional[Callable[[Any], Any]] = None,
-    target: Optional[Callable[[Any], Tensor]] = None,
-    paint: Optional[Callable[[Any, Tensor], Any]] = None,
-    max_gaussians: Count = None,
-    final_gaussians: Count = None,
     scene_scale: Optional[float] = None,
-    names: Optional[Mapping[str, str]] = None,
-    distributed: Optional[str] = None,
-    writer: Any = None,
-    seed: Optional[int] = None,
-    output_directory: Union[str, Path, None] = None,
+    **keywords: Any,
 ) -> Strategy:
     """Return a copy of `strategy`, of the same class, that also runs the hooks. Its `addons` attribute is the `Runner`.
 
@@ -50,11 +39,10 @@ def attach(
     )
     require(not hasattr(strategy, "addons"), "this strategy already has hooks; pass all hooks in one attach() call")
     extended: Any = copy.copy(strategy)
-    rendering, limits = (render, views, target, paint), (max_gaussians, final_gaussians)
+    options = RunOptions(iterations=iterations, **keywords)
 
     def create_host(layout: Optional[str]) -> Any:
-        return find_adapter(strategy)(extended, params, optimizers, names, layout, scene_scale)
+        return find_adapter(strategy)(extended, params, optimizers, options.names, layout, scene_scale)
 
-    options = iterations, distributed, writer, seed, output_directory
-    extended.addons = Runner(create_host, resolve_hooks(hooks), rendering, limits, *options)
+    extended.addons = Runner(create_host, resolve_hooks(hooks), options)
     return extended

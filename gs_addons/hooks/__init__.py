@@ -3,7 +3,6 @@
 from .annealer import Annealer
 from .blur_densifier import BlurDensifier
 from .coherence_splitter import CoherenceSplitter
-from .error_densifier import ErrorDensifier
 from .few_view_regularizer import FewViewRegularizer
 from .fisher_pruner import FisherPruner
 from .grid_densifier import GridDensifier
@@ -11,7 +10,6 @@ from .kernel_fusion import KernelFusion
 from .long_axis_splitter import LongAxisSplitter
 from .momentum_sgld import MomentumSGLD
 from .opacity_attenuator import SoftOpacityAttenuator
-from .short_run_pacer import ShortRunPacer
 from .short_schedule import ShortSchedule
 from .size_limiter import SizeLimiter
 from .staged_pruner import StagedPruner
@@ -20,14 +18,12 @@ __all__ = [
     "Annealer",
     "BlurDensifier",
     "CoherenceSplitter",
-    "ErrorDensifier",
     "FewViewRegularizer",
     "FisherPruner",
     "GridDensifier",
     "KernelFusion",
     "LongAxisSplitter",
     "MomentumSGLD",
-    "ShortRunPacer",
     "ShortSchedule",
     "SizeLimiter",
     "SoftOpacityAttenuator",

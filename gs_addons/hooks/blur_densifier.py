@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import Candidates, Frame, Hook, Renderer, Run, require_number
+from ..ops.adam import apply_adam_step
 from .blur_objective import MAX_BLUR, compute_blur_map_gradient
 
 START_BLUR = 0.3
@@ -42,7 +43,6 @@ class BlurDensifier(Hook):
         learning_rate: the learning rate of σ's logit, per iteration of a 100-iteration densification interval.
         update_every: the number of iterations between updates of σ; the learning rate is multiplied by it.
         reference_pixels: larger images are downscaled to this pixel count before σ is measured.
-        wait: the warm-up, as a fraction of the densification phase. The trainer's peak count in it becomes a limit.
     """
 
     key: ClassVar[str] = "blur"
@@ -55,7 +55,6 @@ class BlurDensifier(Hook):
     learning_rate: float = 0.05
     update_every: int = 16
     reference_pixels: int = 1256 * 828
-    wait: float = 0.6
 
     def __post_init__(self) -> None:
         require_number("blur.threshold", self.threshold, START_BLUR + 0.01, MAX_BLUR)
@@ -64,11 +63,6 @@ class BlurDensifier(Hook):
         require_number("blur.learning_rate", self.learning_rate)
         require_number("blur.update_every", self.update_every, 1, integer=True)
         require_number("blur.reference_pixels", self.reference_pixels, 1, integer=True)
-        require_number("blur.wait", self.wait, 0, 1)
-
-    @property
-    def watch_share(self) -> float:
-        return self.wait
 
     def setup(self, run: Run) -> None:
         run.require(self, render=True, frames=True, gradients=True)
@@ -80,7 +74,7 @@ class BlurDensifier(Hook):
         interval = run.schedule.interval
         period = max(1, min(self.update_every, interval // _MIN_UPDATE_COUNT))
         next_densification = run.schedule.get_next_densification(run.iteration)
-        if run.watching or next_densification is None or (next_densification - run.iteration) % period:
+        if next_densification is None or (next_densification - run.iteration) % period:
             return
         # Updates are aligned to the next densification, so the last one sees the model that is densified.
         step = interval // period - (next_densification - run.iteration) // period
@@ -103,16 +97,10 @@ class BlurDensifier(Hook):
         with renderer.paint(frame.view, levels) as (blur_map, gather_pixels):
             map_gradient = compute_blur_map_gradient(frame, blur_map, self.penalty, self.reference_pixels)
             level_gradient = gather_pixels(map_gradient)
-        gradient = level_gradient * levels * (1 - levels)
-        momentum.lerp_(gradient, 1 - _BETAS[0])
-        variance.lerp_(gradient * gradient, 1 - _BETAS[1])
-        denominator = (variance / (1 - _BETAS[1] ** step)).sqrt_().add_(1e-15)
-        logits.addcdiv_(momentum, denominator, value=-lr / (1 - _BETAS[0] ** step))
+        apply_adam_step(logits, level_gradient * levels * (1 - levels), momentum, variance, step, lr, _BETAS, 1e-15)
         return blur_map
 
     def select(self, run: Run, candidates: Candidates) -> Candidates:
-        if run.watching:
-            return candidates
         picked, priority, gradient = candidates
         is_blurred = get_blur_levels(run) >= self.threshold
         if gradient is None:

@@ -10,7 +10,6 @@ from ..core import Hook, Run, require_number
 from ..ops.geometry import rotate_vectors
 
 _STRENGTH_KEY, _PIXEL_COUNT_KEY = "regularize.strength", "regularize.pixels"
-_OFFSET_KEYS = "regularize.x", "regularize.y", "regularize.z"
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class FewViewRegularizer(Hook):
 
     Attributes:
         opacity_penalty: the loss, summed over all training pixels, that a Gaussian must save per unit of opacity.
-        jitter: the standard deviation of a random offset, relative to the Gaussian's own. It lasts for one iteration.
+        jitter: the standard deviation of a random offset, relative to the Gaussian's own. Only one render sees it.
         view_limit: both fall linearly to 0 at this number of training views.
     """
 
@@ -39,8 +38,6 @@ class FewViewRegularizer(Hook):
 
     def setup(self, run: Run) -> None:
         run.count(self, "steps", 0)  # registers the counter, so that having enough views is not a failure
-        for name in _OFFSET_KEYS:
-            run.rows.declare(name, 0.0)
 
     def after_step(self, run: Run) -> None:
         if _STRENGTH_KEY not in run.numbers:
@@ -55,17 +52,12 @@ class FewViewRegularizer(Hook):
         opacities = run.primitives.opacities  # the trainer's loss is a mean over pixels
         return {"opacity_logits": weight / run.numbers[_PIXEL_COUNT_KEY] * opacities * (1 - opacities)}
 
-    def after_update(self, run: Run) -> Optional[Tensor]:
-        """Replace the previous offsets with new ones, so that they do not accumulate."""
+    def render_offsets(self, run: Run) -> Optional[Tensor]:
         jitter = self.jitter * run.numbers.get(_STRENGTH_KEY, 0.0)
         if not (jitter and run.has_scales):
             return None
-        primitives, columns = run.primitives, [run.rows[name] for name in _OFFSET_KEYS]
-        offsets = torch.zeros_like(primitives.means, dtype=torch.float32)
-        if run.iteration < run.schedule.iterations - 1:  # trainers save the model before the last step
-            offsets.normal_(std=jitter, generator=torch.Generator(offsets.device).manual_seed(run.next_seed()))
-            offsets = rotate_vectors(primitives.quaternions, offsets * primitives.scales).nan_to_num_(0, 0, 0)
-        shift = offsets - torch.stack(columns, dim=1)
-        for column, values in zip(columns, offsets.T):
-            column.copy_(values)
-        return shift
+        # Not `next_seed`, because a resumed run calls this before it restores the generator's state.
+        primitives, seed = run.primitives, (run.generator.initial_seed() * 1_000_003 + run.iteration) % 2**63
+        offsets = torch.empty_like(primitives.means, dtype=torch.float32)
+        offsets.normal_(std=jitter, generator=torch.Generator(offsets.device).manual_seed(seed))
+        return rotate_vectors(primitives.quaternions, offsets * primitives.scales).nan_to_num_(0, 0, 0)

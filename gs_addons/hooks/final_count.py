@@ -58,5 +58,5 @@ def _compute_importance(run: Run) -> Tensor:
             return compute_removal_scores(run)
     # Without renders, rank by the log of opacity times the largest cross-section.
     primitives = run.primitives
-    log_area = primitives.log_scales.sum(1) - primitives.log_scales.amin(1)
+    log_area = primitives.log_scales.topk(2, dim=1).values.sum(1)
     return (log_area + F.logsigmoid(primitives.opacity_logits)).masked_fill_(~primitives.finite, torch.nan)

@@ -8,17 +8,17 @@ from typing import ClassVar, Optional
 import torch
 from torch import Tensor
 
-from ..core import Candidates, Change, Edit, Hook, Run, Schedule, require_number
+from ..core import Candidates, Change, Edit, Hook, Run, Schedule, require, require_number
 from ..core.count_policy import compute_added_count
+from ..core.schedule import DEFAULT_GROWTH_START
 from ..core.scores import compute_detail_scores
 from ..ops.ranking import build_prune_mask, build_top_k_mask, select_top_k
 from .count_estimate import compute_density_factor, update_count_estimate
 from .grid_split import can_measure_views, measure_views, split_on_grid
 from .long_axis_splitter import LongAxisSplitter
 from .mask_overflow import find_mask_overflow
-from .usage import UsageTracker
+from .usage import close_usage_window, declare_usage_rows, record_usage
 
-_USAGE = UsageTracker("grid.usage")
 _IS_LIMITED_KEY = "grid.is_limited"  # whether a limit, not the estimate, has set the count
 _REDUCTION_KEY = "grid.peak_reduction"  # by the density factor; it counts toward the final prune
 _MIN_OPACITY, _MAX_OPACITY_LOGIT = 0.005, math.log(0.8 / 0.2)
@@ -73,18 +73,25 @@ class GridDensifier(Hook):
         require_number("grid.final_prune", self.final_prune, 0, 0.9)
 
     def plan_schedule(self, schedule: Schedule) -> Schedule:
-        growth_end = round(self.growth_end * schedule.iterations)
-        interval = max(schedule.interval, growth_end // self.steps)
-        growth_start = min(schedule.growth_start, interval // 2)
-        return dataclasses.replace(schedule, growth_start=growth_start, growth_end=growth_end, interval=interval)
+        """The trainer gathers screen-space gradients only until its own `growth_end`."""
+        start, end = schedule.growth_start, round(self.growth_end * schedule.iterations)
+        require(
+            self.growth_end <= GridDensifier.growth_end or end <= schedule.growth_end,
+            f"grid.growth_end={self.growth_end} needs a densify_until_iter of {end}, not {schedule.growth_end}",
+        )
+        end = min(end, schedule.growth_end)
+        interval = max(1, min(schedule.interval, end // 2), end // self.steps)
+        if not DEFAULT_GROWTH_START < start < end - interval:  # a start later than 3DGS's is deliberate
+            start = min(start, interval // 2)
+        return dataclasses.replace(schedule, growth_start=start, growth_end=end, interval=interval)
 
     def setup(self, run: Run) -> None:
         run.require(self, gradients=run.budget is None, paint=can_measure_views(run))
-        _USAGE.declare_rows(run)
+        declare_usage_rows(run)
 
     def after_backward(self, run: Run) -> None:
         if self.recycle and run.iteration < run.schedule.growth_end:
-            _USAGE.record_gradients(run)
+            record_usage(run)
 
     def plan_densification(self, run: Run, candidates: Candidates, max_count: Optional[int]) -> Edit:
         previous, progress = (_get_progress(run.schedule, i) for i in (run.previous_densification, run.iteration))
@@ -127,12 +134,10 @@ class GridDensifier(Hook):
         return int(min(limit, max(count, row_count)))
 
     def _select_pruned(self, run: Run, progress: float, max_recycled_count: int) -> Tensor:
-        usage = _USAGE.close_window(run)
+        usage = close_usage_window(run)
         is_known = usage.isfinite()
-        # A schedule that the user sets may have more densifications than `steps`.
-        fraction = self.recycle * min(1, self.steps / max(1, len(run.schedule.densifications)))
-        recycled_count = min(int(fraction * int(is_known.sum())), max_recycled_count) * (progress > _RECYCLE_START)
-        prune = build_top_k_mask(-usage, is_known, recycled_count)
+        recycled_count = min(int(self.recycle * int(is_known.sum())), max_recycled_count)
+        prune = build_top_k_mask(-usage, is_known, recycled_count * (progress > _RECYCLE_START))
         if progress == 1 and can_measure_views(run):
             prune |= find_mask_overflow(run)
         return prune | ~(run.primitives.finite & (run.primitives.opacities > _MIN_OPACITY))

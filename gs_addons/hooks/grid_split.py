@@ -13,7 +13,7 @@ from ..ops import photometric_error
 from ..ops.frequency import compute_frequency_map
 from ..ops.geometry import compute_axes, project_axis_lengths, rotate_vectors
 
-_VIEWS_PER_ITERATION, _MIN_VIEW_COUNT = 0.004, 20  # the sample size; each view costs about two iterations
+_VIEWS_PER_STEP, _MIN_VIEW_COUNT = 0.004, 20  # the sample size; each view costs about two iterations
 _CORNERS = [[bool(corner >> axis & 1) for axis in range(3)] for corner in range(8)]
 _CHILD_OFFSET = math.sqrt(3) / 2  # in the parent's standard deviations; preserves its variance
 
@@ -34,7 +34,7 @@ def measure_views(run: Run, size_ratio: float, vote_fraction: float) -> Tuple[Te
     axes = compute_axes(primitives.quaternions, primitives.scales)
     long_axes = torch.zeros_like(primitives.means, dtype=torch.bool)
     vote_counts, view_counts, error_sums = torch.zeros(3, len(axes), device=axes.device)
-    sample_size = max(_MIN_VIEW_COUNT, round(_VIEWS_PER_ITERATION * run.schedule.iterations))
+    sample_size = max(_MIN_VIEW_COUNT, round(_VIEWS_PER_STEP * run.schedule.step_count))
     for view_index in torch.randperm(len(renderer.views), generator=run.generator, device="cpu")[:sample_size].tolist():
         view = renderer.views[view_index]
         image = renderer.render(view)

@@ -39,6 +39,7 @@ class KernelFusion(Hook):
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
             require(isinstance(value, bool), f"fusion.{name} must be true or false")
+        require(self.adam or not self.visible_only, "fusion.visible_only has no effect with fusion.adam=false")
 
     def setup(self, run: Run) -> None:
         run.count(self, ADAM_STEPS, 0)  # registers the counter, so that having nothing to fuse is not a failure

@@ -53,7 +53,7 @@ class MomentumSGLD(Hook):
         noise = (run.noise_rate or 0.0) if self.noise is None else self.noise
         if not (has_descent or noise):
             return None
-        steps = max(1, run.iteration) if run.is_bias_corrected else math.inf
+        steps = max(1, run.schedule.get_step(run.iteration)) if run.is_bias_corrected else math.inf
         momentum_correction, variance_correction = (1 - decay**steps for decay in position.decays)
         rates = LangevinParameters(
             drift=self.drift * position.learning_rate / momentum_correction,

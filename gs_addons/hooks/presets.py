@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import itertools
 from pathlib import Path
 from typing import Any, Dict, Iterable, List, Mapping, Optional, Sequence, Tuple, Type, Union
 
@@ -30,7 +31,7 @@ _Overrides = Mapping[Type[Hook], Optional[Mapping[str, Any]]]
 
 _SHARP: HookSpecs = {
     BlurDensifier: {"update_every": 48},
-    SoftOpacityAttenuator: {"prune": False},
+    SoftOpacityAttenuator: {},
     GridDensifier: {"steps": 40, "final_prune": 0.15},
     Annealer: {},
     FewViewRegularizer: {},
@@ -44,7 +45,7 @@ PRESETS: Dict[str, HookSpecs] = {
     "compact": {
         **_SHARP,
         GridDensifier: {"steps": 20, "growth_end": 0.2, "count_scale": 0.9, "final_prune": 0.0},
-        StagedPruner: {"keep": 0.37, "stages": 6, "span": 0.3, "keep_reset": True},
+        StagedPruner: {"keep": 0.37, "stages": 6, "span": 0.3},
     },
     "fast": {
         GridDensifier: {},
@@ -69,6 +70,7 @@ _PAIR_OVERRIDES: Dict[Tuple[str, str], _Overrides] = {
         StagedPruner: {"span": 0.55},
     },
 }
+REMOVED_SETTINGS = "wait", "keep_reset", "prune"  # checkpoints of release 0.3.0 may have them
 CHOICES = f"{', '.join(PRESETS)} or a custom hook as module:Class, joined with +"
 
 
@@ -108,19 +110,39 @@ def select_settings(names: str, settings: Sequence[str]) -> List[str]:
     return [setting.text for setting in read_hook_settings(settings) if any(map(setting.matches_class, specs))]
 
 
-def validate_setting_targets(names: str, settings: Sequence[str]) -> None:
-    specs = resolve_preset(names)
+def select_stored_settings(names: str, settings: Sequence[str]) -> List[str]:
+    """Also omit the settings that built-in hooks no longer have."""
+    selected = read_hook_settings(select_settings(names, settings))
+    return [setting.text for setting in selected if setting.field not in REMOVED_SETTINGS]
+
+
+def validate_setting_targets(specs: HookSpecs, settings: Sequence[str]) -> None:
     hook_names = ", ".join(map(get_short_name, specs)) or "no hooks"
     for setting in read_hook_settings(settings):
-        message = f"{setting.text!r} matches no hook of {names!r}; available: {hook_names}"
+        message = f"{setting.text!r} matches no hook of this run; available: {hook_names}"
         require(any(map(setting.matches_class, specs)), message)
+
+
+def validate_setting_effects(settings: Sequence[str], iteration_count: Any, final_count: Any) -> None:
+    """Reject a setting that an explicit `iteration_count` or `final_count` overrides."""
+    overridden = {
+        (ShortSchedule, "length"): iteration_count and "--iterations",
+        (StagedPruner, "keep"): final_count and "--final_gaussians",
+        (GridDensifier, "final_prune"): final_count and "--final_gaussians",
+    }
+    for setting, ((hook_class, field), flag) in itertools.product(read_hook_settings(settings), overridden.items()):
+        is_overridden = flag and setting.matches_class(hook_class) and setting.field == field
+        require(not is_overridden, f"{setting.text} has no effect with {flag}; remove either")
 
 
 def preset(names: str, settings: Sequence[str] = ()) -> List[Hook]:
     """Create the hooks of presets and module:Class names joined with "+". A setting is like "blur.threshold=1.5"."""
-    validate_setting_targets(names, settings)
-    parsed = read_hook_settings(settings)
-    hooks = [create_hook(hook_class, values, parsed) for hook_class, values in resolve_preset(names).items()]
+    return create_hooks(resolve_preset(names), settings)
+
+
+def create_hooks(specs: HookSpecs, settings: Sequence[str] = ()) -> List[Hook]:
+    validate_setting_targets(specs, settings)
+    hooks = [create_hook(hook_class, values, read_hook_settings(settings)) for hook_class, values in specs.items()]
     sort_and_validate_hooks(hooks)  # report conflicts before the scene is loaded
     return hooks
 

@@ -10,7 +10,7 @@ from ..core import Hook, Run, require_number
 from ..ops.backend import force_full_precision
 
 _LIMIT_KEY, _REFRESH_KEY = "size.log_limit", "size.densification"
-_PERIOD = 4  # in iterations
+_PERIOD = 4  # in optimizer steps
 _MIN_DISTANCE = 1e-3  # as a fraction of the scene extent
 _PAIR_CHUNK = 1 << 24
 _NO_LIMIT = 100.0  # above the log of any float32; row state stays finite
@@ -42,7 +42,8 @@ class SizeLimiter(Hook):
         run.rows.declare(_LIMIT_KEY, _NO_LIMIT)
 
     def after_update(self, run: Run) -> Optional[Mapping[str, Tensor]]:
-        if run.iteration % _PERIOD or not run.has_scales or not len(run.renderer.get_camera_centers()):
+        is_due = run.schedule.get_step(run.iteration) % _PERIOD == 0
+        if not (is_due and run.has_scales and len(run.renderer.get_camera_centers())):
             return None
         means, log_scales = run.primitives[:2]
         if run.numbers.get(_REFRESH_KEY) != run.previous_densification:

@@ -5,15 +5,13 @@ from typing import ClassVar, List, Mapping, Optional
 
 from torch import Tensor
 
-from ..core import Edit, Hook, Run, require, require_number
+from ..core import Edit, Hook, Run, require_number
 from ..core.count_policy import compute_staged_count
 from ..core.scores import compute_detail_scores, require_scores
 from ..ops.ranking import build_prune_mask
 
 _PEAK_KEY, _EARLIER_COUNT_KEY = "prune.peak", "prune.earlier_count"
 _ROW_COUNT_KEY = "prune.row_count"  # of the whole model, whereas `extra_gradients` sees one rank's shard
-# 0.24 of the trainer's peak is about a quarter of its final count.
-_DEFAULT_KEEP, _CONSERVATIVE_KEEP = 0.24, 1 / 3
 _MIN_REPEATED_KEEP = 1 / 3  # a model that regrew after an earlier prune has less redundancy
 _FADED_OPACITY = 0.02
 
@@ -22,49 +20,31 @@ _FADED_OPACITY = 0.02
 class StagedPruner(Hook):
     """After densification, prunes the Gaussians with the lowest detail scores in stages, with training between them.
 
-    It replaces the trainer's opacity reset, which also serves to remove redundant Gaussians.
-
         addons = attach(gaussians, [StagedPruner(keep=0.5)], opt=opt, views=views, render=render_view)
 
     Attributes:
         keep: the fraction of the count at `growth_end` that remains after the last stage; `final_gaussians`
-            overrides it. None means 0.24, or 1/3 if `max_gaussians` has limited densification or no view can be scored.
+            overrides it.
         stages: the number of prunes, each of the same fraction.
         span: the fraction of the iterations after `growth_end` over which the stages are spread.
         sparsity: the weight of a penalty on the mean log opacity between the stages. It fades out the Gaussians that
             their neighbors can replace, and falls to 0 once enough have faded for the next stage.
-        keep_reset: keep the trainer's opacity reset.
-        wait: without the reset, the warm-up that measures the baseline peak count, unless another hook sets one.
-            0 removes that limit.
     """
 
     key: ClassVar[str] = "prune"
     ends_growth: ClassVar[bool] = True
     reads_scales: ClassVar[bool] = False
 
-    keep: Optional[float] = 1 / 3
+    keep: float = 1 / 3
     stages: int = 4
     span: float = 0.4
-    keep_reset: bool = False
-    wait: float = 0.6
     sparsity: float = 0.016
 
     def __post_init__(self) -> None:
-        if self.keep is not None:
-            require_number("prune.keep", self.keep, 0.001, 1)
+        require_number("prune.keep", self.keep, 0.001, 1)
         require_number("prune.stages", self.stages, 1, 100, integer=True)
         require_number("prune.span", self.span, 0, 0.9)
-        require(isinstance(self.keep_reset, bool), "prune.keep_reset must be true or false")
-        require_number("prune.wait", self.wait, 0, 1)
         require_number("prune.sparsity", self.sparsity)
-
-    @property
-    def default_warmup_fraction(self) -> float:
-        return 0.0 if self.keep_reset else self.wait
-
-    @property
-    def replaces_opacity_reset(self) -> bool:  # type: ignore[override]
-        return not self.keep_reset
 
     def setup(self, run: Run) -> None:
         require_scores(run, self)
@@ -77,11 +57,10 @@ class StagedPruner(Hook):
         return list(map(run.schedule.get_post_growth_iteration, fractions))
 
     def _get_end_count(self, run: Run, peak_count: float) -> float:
-        is_conservative = run.held_by_budget or run.renderer.is_single_view
-        keep = self.keep or (_CONSERVATIVE_KEEP if is_conservative else _DEFAULT_KEEP)
         if _EARLIER_COUNT_KEY in run.numbers:
-            return min(peak_count, max(run.numbers[_EARLIER_COUNT_KEY], peak_count * max(keep, _MIN_REPEATED_KEEP)))
-        return peak_count * keep
+            kept_count = peak_count * max(self.keep, _MIN_REPEATED_KEEP)
+            return min(peak_count, max(run.numbers[_EARLIER_COUNT_KEY], kept_count))
+        return peak_count * self.keep
 
     def get_target_count(self, run: Run, iteration: Optional[int] = None) -> int:
         """The count after the stages up to `iteration`, by default the current one."""
@@ -96,7 +75,7 @@ class StagedPruner(Hook):
     def extra_gradients(self, run: Run) -> Mapping[str, Tensor]:
         stages, row_count = self.get_stage_iterations(run), run.numbers.get(_ROW_COUNT_KEY)
         # Until a new Gaussian has been rendered, Adam would normalize the penalty alone to a full step.
-        start = max(stages[0], run.previous_densification + len(run.renderer.views))
+        start = max(stages[0], run.previous_densification + int(len(run.renderer.views) * run.schedule.stride))
         if not (self.sparsity and row_count and start < run.iteration < stages[-1]):
             return {}
         kept_fraction = self.get_target_count(run, min(stage for stage in stages if stage >= run.iteration)) / row_count

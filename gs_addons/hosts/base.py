@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 
 from ..common.errors import AddonsError
 from ..core.hook import Candidates
+from ..core.planning import read_schedule
 from ..core.schedule import Schedule
 from ..engine.iteration_controller import IterationController
 from ..hooks.kernel_fusion import ADAM_STEPS, KernelFusion
-from ..hooks.length import read_schedule
-from .densification_diff import ABSOLUTE_SUM_NAME, STATISTIC_NAMES, Snapshot, compute_mean_gradient
+from .densification_diff import ABSOLUTE_SUM_NAME, STATISTIC_NAMES, Snapshot
 from .densification_tracker import DensificationTracker
 from .fused_adam import fuse_adam_step
 from .introspection import IntrospectedTensors
@@ -97,15 +97,15 @@ class Host(IntrospectedTensors):
         self.runner.begin_iteration(iteration, frame)
 
     def end_iteration(self, iteration: int) -> None:
-        runner, schedule, tracker = self.runner, self.runner.run.schedule, self._tracker
+        runner, densification, tracker = self.runner, self.runner.densification, self._tracker
         self.sync_with_trainer()
         if tracker is not None:
             tracker.end_iteration()
-        if not self.has_own_densification and iteration in schedule.densifications and iteration < schedule.iterations:
+        if (densification.is_planned or not self.has_own_densification) and densification.is_due:
             was_densified = runner.run.densified
             runner.before_densify()
-            if runner.densification.is_hook_driven and not was_densified:
-                runner.densification.schedule_split(self._pop_candidates())
+            if (densification.is_hook_driven or densification.is_planned) and not was_densified:
+                self._densify_without_trainer()
         runner.end_iteration(iteration)
         self._advance_sh_degree(iteration + 1)
         if tracker is not None:
@@ -120,18 +120,14 @@ class Host(IntrospectedTensors):
         if self._tracker is not None:
             self._tracker.sync_rows()
 
-    def _pop_candidates(self) -> Candidates:
-        """Select by screen-space gradient and reset the statistics, for a model that does not densify."""
-        if not self.has_screen_gradients:
-            zeros = torch.zeros(self.count, device=self.device)
-            return Candidates(zeros.bool(), zeros, None)
-        gradient_sum, view_count = (getattr(self.model, name) for name in STATISTIC_NAMES)
-        gradient = compute_mean_gradient(gradient_sum, view_count, self._gradient_threshold)
-        gradient_sum.zero_()
-        view_count.zero_()
-        if self.read_absolute_gradient() is not None:
-            getattr(self.model, ABSOLUTE_SUM_NAME).zero_()
-        return Candidates(gradient >= 1, gradient, gradient)
+    def _densify_without_trainer(self, max_count: Optional[int] = None) -> None:
+        """Select by screen-space gradient and reset the statistics."""
+        zeros = torch.zeros(self.count, device=self.device)
+        gradient = Snapshot(self).compute_gradient(self._gradient_threshold) if self.has_screen_gradients else None
+        for name in (*STATISTIC_NAMES, ABSOLUTE_SUM_NAME):
+            getattr(self.model, name, zeros).zero_()
+        priority = zeros if gradient is None else gradient
+        self.runner.densification.schedule_split(Candidates(priority >= 1, priority, gradient), 0, max_count)
 
     def _advance_sh_degree(self, iteration: int) -> None:
         """Raise 3DGS's `active_sh_degree` to the hooks' warm-up for `iteration`, if the trainer's is slower."""

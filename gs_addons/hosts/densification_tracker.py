@@ -15,7 +15,8 @@ class DensificationTracker:
     def __init__(self, model: ModelTensors, runner: IterationController, threshold: float, is_limited: bool) -> None:
         """`is_limited` means that the adapter applies the budget during the trainer's densification."""
         self._model, self._runner, self._threshold, self._is_limited = model, runner, threshold, is_limited
-        self._peak_count = self._reported_edit_count = 0
+        self.peak_count = 0  # after the trainer's own densifications
+        self._reported_edit_count = 0
         self._release_tensors()
 
     def _release_tensors(self) -> None:
@@ -72,10 +73,10 @@ class DensificationTracker:
     def _reconcile_densification(self, diff: DensificationDiff) -> None:
         """Run the hooks' densification after the trainer's, and roll back the rows that exceed the limits."""
         densification, run, row_count = self._runner.densification, self._runner.run, self._model.count
-        self._peak_count = max(self._peak_count, row_count)
+        self.peak_count = max(self.peak_count, row_count)
         # A trainer with its own target count may fail if it finds more rows than it has ever created.
-        max_count, split_count = self._peak_count if densification.is_limited_to_baseline else None, 0
-        is_due = diff.added_count or run.iteration in run.schedule.densifications
+        max_count, split_count = self.peak_count if densification.is_replaced else None, 0
+        is_due = densification.is_due or (diff.added_count and not densification.is_planned)
         if densification.is_growing and is_due and not run.densified and run.iteration < run.schedule.iterations:
             self._runner.before_densify(diff.compute_absolute_gradient(densification.is_replaced))
             if densification.can_add_splits:
@@ -83,7 +84,7 @@ class DensificationTracker:
                 split_count = densification.schedule_split(candidates, diff.added_count, max_count)
         is_replaced = densification.is_replaced and densification.is_growing and run.densified
         excess_count = densification.count_excess_rows(row_count + split_count, diff.added_count, max_count)
-        rollback = diff.build_rollback_edit(excess_count, is_replaced)
+        rollback = diff.build_rollback_edit(excess_count, is_replaced or densification.is_skipped)
         if rollback is not None:
             densification.roll_back_densification(rollback)
 

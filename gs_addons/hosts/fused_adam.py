@@ -1,6 +1,7 @@
 """Runs the step of a trainer's plain Adam optimizer on the fused kernel."""
 
 import contextlib
+import os
 import sys
 from typing import Any, Dict, Iterator, Optional, cast
 
@@ -14,6 +15,7 @@ from ..ops.adam import apply_adam_step
 from ..ops.backend import Operation
 
 _UNSUPPORTED_OPTIONS = "amsgrad", "weight_decay", "maximize", "capturable", "differentiable", "fused"
+_TORCH_DIRECTORY = os.path.dirname(torch.__file__) + os.sep
 
 
 @contextlib.contextmanager
@@ -47,7 +49,11 @@ def fuse_adam_step(optimizer: Optimizer, row_mask: Optional[Tensor] = None) -> I
 
 
 def _is_plain_adam(optimizer: Optimizer) -> bool:
-    """False for a subclass with its own `step`, and where a pre-hook may still change the gradients."""
+    """False for a subclass with its own `step`, and where a pre-hook or a wrapper may still change the gradients."""
+    instance_step = getattr(optimizer.step, "gs_addons_original", optimizer.step)
+    code = getattr(getattr(instance_step, "__func__", instance_step), "__code__", None)
+    if not getattr(code, "co_filename", "").startswith(_TORCH_DIRECTORY):  # torch's schedulers only count the calls
+        return False
     step = type(optimizer).step  # torch's wrappers keep the wrapped function's names
     is_stock = (step.__module__, step.__qualname__) == (Adam.__module__, "Adam.step")
     global_hooks = getattr(sys.modules[Optimizer.__module__], "_global_optimizer_pre_hooks", None)

@@ -18,11 +18,11 @@ from torch.optim import Optimizer
 from ..common.errors import require
 from ..core.hook import Candidates
 from ..core.model import convert_to_dense
+from ..core.planning import read_schedule
 from ..core.primitives import Primitives
 from ..core.rows import Column
 from ..core.schedule import Schedule
 from ..engine.iteration_controller import IterationController
-from ..hooks.length import read_schedule
 from ..ops.ranking import convert_indices_to_mask
 from .base import Host, find_visibility_mask
 from .sampling import McmcSampler
@@ -152,7 +152,12 @@ class GsplatHost(Host):
         self.runner.begin_iteration(step)
         self.runner.after_update(self._stepped_rows, None)
         self._gradients, self._stepped_rows, self._pending_fields = {}, None, set()
-        self._call_strategy(original, dict(arguments))
+        densification = self.runner.densification
+        # The strategy refines at the multiples of `refine_every` after `refine_start_iter`.
+        interval = int(step) if densification.is_due else sys.maxsize
+        planned = {"refine_start_iter": 0, "refine_every": interval} if densification.is_planned else {}
+        with override_attributes(self.strategy, **planned):
+            self._call_strategy(original, dict(arguments))
         self.runner.end_iteration(step)
 
     @abc.abstractmethod
@@ -215,8 +220,7 @@ class DefaultStrategyHost(GsplatHost):
         is_small = self.get_primitives().scales.amax(1) <= strategy.grow_scale3d * state["scene_scale"]
         to_split = runner.chosen & (is_wide | ~is_small)
         # gsplat both clones and splits a row that meets all three tests, but a limit allows one new row per selection.
-        is_unlimited = (runner.run.budget or runner.run.ceiling) is None
-        to_clone = runner.chosen & is_small & (~is_wide | (is_high_gradient & is_unlimited))
+        to_clone = runner.chosen & is_small & (~is_wide | (is_high_gradient & (runner.run.budget is None)))
         clone_count, split_count = int(to_clone.sum()), int(to_split.sum())
         if clone_count:
             duplicate(params, optimizers, state, to_clone, **options)

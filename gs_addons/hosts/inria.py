@@ -1,6 +1,7 @@
 """The adapter for trainers with Inria's `GaussianModel`: vanilla 3DGS, Pixel-GS and their forks."""
 
 import contextlib
+import functools
 import inspect
 import re
 from typing import Any, Callable, Dict, List, Optional
@@ -17,6 +18,7 @@ from .large_inputs import patch_size_limits
 from .wrapping import override_attributes, wrap_method
 
 _SIZE_PRUNE_ARGUMENTS = "max_screen_size", "prune_large"  # 3DGS's name, and the built-in trainer's
+_DENSIFY_PATTERN = re.compile(r"densify\w*(prune|clone|split|score)|prune\w*densify|^densify$")
 
 
 class InriaHost(Host):
@@ -53,9 +55,25 @@ class InriaHost(Host):
             "reset_opacity": self._intercept_reset_opacity,
             "restore": self._intercept_restore,
         }
+        for name in filter(_DENSIFY_PATTERN.search, dir(type(self.model))):
+            if _returns_nothing(getattr(type(self.model), name)):
+                wrappers[name] = functools.partial(self._skip_unplanned_call, wrappers.get(name))
         for name, wrapper in wrappers.items():
             if hasattr(self.model, name):
                 wrap_method(self.model, name, wrapper)
+
+    def _skip_unplanned_call(self, wrapper: Any, densify: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._ensure_iteration_begun()
+        if self.runner.densification.is_skipped:
+            return None
+        return densify(*args, **kwargs) if wrapper is None else wrapper(densify, *args, **kwargs)
+
+    def _densify_without_trainer(self, max_count: Optional[int] = None) -> None:
+        # A trainer with its own target count may fail if it finds more rows than it has ever created.
+        has_own_limit = not self._accepts_selection and self._tracker is not None
+        if self.runner.densification.can_add_splits:
+            peak_count = max(self.count, getattr(self._tracker, "peak_count", 0))
+            super()._densify_without_trainer(peak_count if has_own_limit else max_count)
 
     def end_iteration(self, iteration: int) -> None:
         if self.runner.run.densified:
@@ -159,3 +177,11 @@ class InriaHost(Host):
             self._wrap_optimizers()
             self.adopt_optimizer_state()
         return result
+
+
+def _returns_nothing(method: Any) -> bool:
+    """A method whose result the trainer may use cannot be skipped, but the clone and split that it calls can."""
+    try:
+        return inspect.isfunction(method) and not re.search(r"(?m)^\s*return +[^\s#]", inspect.getsource(method))
+    except OSError:
+        return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.model import Moments
+from ..core.primitives import MIN_LOG_SCALE
 from ..engine.tensors import ModelTensors
 from .scale_activation import evaluate_log_scales, find_scale_axes, invert_scale_activation
 
@@ -81,7 +82,10 @@ class IntrospectedTensors(ModelTensors):
     def detect_scale_encoding(self) -> bool:
         """Use the model's own activation if it is not `exp` and a sample of rows can be shrunk through it."""
         scales, stored = _read_property(self.model, "get_scaling"), self.get_parameter("log_scales")
-        if scales is None or (not self._scale_axes and _are_rows_close(scales.log(), stored, _EXACT_TOLERANCE)):
+        if scales is None:
+            return True
+        expected_logs, stored_logs = (values.clamp(min=MIN_LOG_SCALE) for values in (scales.log(), stored.detach()))
+        if not self._scale_axes and _are_rows_close(expected_logs, stored_logs, _EXACT_TOLERANCE):
             return True
         if scales.dim() == 2 and len(scales) == len(stored) and scales.shape[1] >= stored.shape[1]:
             rows = torch.arange(0, len(stored), len(stored) // _PROBE_ROW_COUNT + 1, device=stored.device)
@@ -92,7 +96,7 @@ class IntrospectedTensors(ModelTensors):
             if _are_rows_close(torch.where(is_flat, expected, actual.nan_to_num(1e9)), expected, _ROUND_TRIP_TOLERANCE):
                 return True
         self._scale_axes = []
-        return _are_rows_close(scales.log(), stored, _FILTER_TOLERANCE)
+        return _are_rows_close(expected_logs, stored_logs, _FILTER_TOLERANCE)
 
     def _is_linear_opacity(self, field: str) -> bool:
         return self._has_linear_opacity and field == "opacity_logits"

@@ -26,6 +26,12 @@ class McmcHost(InriaHost):
         if hasattr(self.model, "_sample_alives"):
             wrap_method(self.model, "_sample_alives", self._intercept_sample)
 
+    def _densify_without_trainer(self, max_count: Optional[int] = None) -> None:
+        cap = getattr(self.opt, "cap_max", None) or 0
+        if cap > 0:
+            self.runner.densification.apply_trainer_cap(cap)
+        self.runner.densification.schedule_split(self._sampler.select_by_opacity())
+
     def _intercept_relocate(self, relocate: Callable[..., Any], dead_mask: Tensor) -> Any:
         self._ensure_iteration_begun()
         return self._sampler.relocate_rows(dead_mask, lambda: relocate(dead_mask=dead_mask))

@@ -1,32 +1,33 @@
 """The training loop's interface to the hooks."""
 
-import dataclasses
 import functools
 import inspect
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, Dict, Iterable, Iterator, Mapping, Optional, Sequence
 
 import torch
 from torch import Tensor
 
-from ..common.counts import Count
 from ..common.errors import require
+from ..common.log import logger
 from ..core import Hook, Renderer
 from ..core.composition import sort_and_validate_hooks
 from ..core.count_policy import validate_count_limits
+from ..core.planning import get_sh_interval, get_step_count, plan_schedule
 from ..core.training_state import TrainingState
 from ..engine.checkpoint_flags import serialize_flags
 from ..engine.hook_dispatcher import HookDispatcher
 from ..engine.iteration_controller import IterationController
+from ..engine.iteration_selector import IterationSelector
 from ..engine.run_record import RunRecorder
 from ..hooks import LongAxisSplitter, StagedPruner
 from ..hooks.final_count import FinalCount
 from ..hooks.kernel_fusion import PACKED_IMAGES, RENDERS, SSIM_CALLS, STATISTICS_UPDATES, KernelFusion
-from ..hooks.length import get_sh_interval, plan_schedule
 from ..ops import backend
 from .base import Host
 from .fused_ssim import FusedSsim
 from .fused_statistics import UnindexedStatistics
+from .options import RunOptions
 from .packed_images import pack_images
 from .rasterizer_replacement import replace_rasterizer, restore_rasterizer
 
@@ -35,24 +36,13 @@ class Runner:
     """Returned by `attach`. Its `events` is the list of this process's `engine.events.Event` records."""
 
     def __init__(
-        self,
-        create_host: Callable[[Optional[str]], Host],
-        hooks: Sequence[Hook],
-        rendering: Tuple[Any, Any, Any, Any],
-        limits: Tuple[Count, Count],
-        iterations: Optional[int],
-        distributed: Optional[str],
-        writer: Any,
-        seed: Optional[int],
-        output_directory: Union[str, Path, None],
+        self, create_host: Callable[[Optional[str]], Host], hooks: Sequence[Hook], options: RunOptions
     ) -> None:
-        """`rendering` is (render, views, target, paint), and `limits` is (max_gaussians, final_gaussians)."""
-        budget, final_count = validate_count_limits(*limits)
+        budget, final_count = validate_count_limits(options.max_gaussians, options.final_gaussians)
         hooks, self._is_active = sort_and_validate_hooks(hooks), bool(hooks or budget or final_count)
-        host = create_host(distributed if self._is_active else "independent")  # without edits, ranks need not agree
-        schedule, seed = host.schedule(iterations), torch.initial_seed() if seed is None else seed
-        if schedule.growth_end > schedule.iterations:  # the trainer's setting is meant for a longer run
-            schedule = dataclasses.replace(schedule, growth_end=plan_schedule(hooks, schedule).growth_end)
+        host = create_host(options.distributed if self._is_active else "independent")  # without edits, ranks may differ
+        schedule = plan_schedule(hooks, host.schedule(options.iterations))
+        seed = torch.initial_seed() if options.seed is None else options.seed
         host.sh_interval = get_sh_interval(hooks, schedule.iterations)
         host.fusion = next((hook for hook in hooks if isinstance(hook, KernelFusion)), None)
         state = TrainingState(
@@ -64,14 +54,19 @@ class Runner:
             start_count=host.get_global_count(),
             reports_frames=host.reports_frames,
             has_screen_gradients=host.has_screen_gradients,
+            position_decay_end=getattr(options.opt, "position_lr_max_steps", None),
+            initial_position_lr=host.get_initial_lr("means"),
             noise_lr=host.noise_lr,
         )
         pruner = next((hook for hook in hooks if isinstance(hook, StagedPruner)), StagedPruner())
-        dispatcher = HookDispatcher(hooks, state, host, Renderer(host, *rendering))
-        self._host, self._recorder = host, RunRecorder(dispatcher, seed)
-        self._recorder.output_directory = Path(output_directory) if output_directory and self._is_active else None
+        renderer = Renderer(host, options.render, options.views, options.target, options.paint)
+        dispatcher = HookDispatcher(hooks, state, host, renderer)
+        scene = getattr(options.views, "__self__", None)  # a patched script passes `scene.getTrainCameras`
+        self._test_views: Any = getattr(scene, "getTestCameras", list)()
+        self._host, self._recorder, directory = host, RunRecorder(dispatcher, seed), options.output_directory
+        self._recorder.output_directory = Path(directory) if directory and self._is_active else None
         self._controller = IterationController(
-            dispatcher, self._recorder, FinalCount(pruner), LongAxisSplitter(), writer
+            dispatcher, self._recorder, FinalCount(pruner), LongAxisSplitter(), options.writer
         )
         self.hooks, self.run, self.events = dispatcher.hooks, dispatcher.run, dispatcher.event_log.events
         if self._is_active:
@@ -79,13 +74,16 @@ class Runner:
             host.runner = self._controller
             host.install(self._controller)
             host.adopt_optimizer_state()
+            if host.has_own_densification and self._controller.densification.is_replaced:
+                name, count = type(dispatcher.get_hooks("plan_densification")[0]).__name__, len(schedule.densifications)
+                logger.info("%s replaces the trainer's densification, and densifies %d times", name, count)
         else:
             self._controller.discard_hook_state()
         restore_rasterizer()  # an earlier run may have stopped without `finish`
         if host.fusion is not None and backend.has_driver(host.device):
-            self._install_fusion(host.fusion, rendering[1])
+            self._install_fusion(host.fusion)
 
-    def _install_fusion(self, fusion: KernelFusion, view_source: Any) -> None:
+    def _install_fusion(self, fusion: KernelFusion) -> None:
         count_call = functools.partial(self.run.count, fusion)
         if fusion.rasterizer and backend.get_requested_backend() != "torch":
             replace_rasterizer(lambda: count_call(RENDERS))
@@ -93,9 +91,7 @@ class Runner:
         if fusion.statistics:
             UnindexedStatistics(self._host.model, lambda: count_call(STATISTICS_UPDATES))
         if fusion.images and isinstance(self.run.renderer.views, list):
-            scene = getattr(view_source, "__self__", None)  # a patched script passes `scene.getTrainCameras`
-            test_views: Any = getattr(scene, "getTestCameras", list)()
-            packed_count = pack_images([*self.run.renderer.views, *test_views], self._host.device)
+            packed_count = pack_images([*self.run.renderer.views, *self._test_views], self._host.device)
             if packed_count:
                 count_call(PACKED_IMAGES, packed_count)
 
@@ -103,6 +99,29 @@ class Runner:
     def adds_noise(self) -> bool:
         """Whether a hook adds the position noise, in which case the trainer must skip its own."""
         return self._controller.adds_noise
+
+    @property
+    def step_count(self) -> int:
+        """How many of the trainer's iterations the hooks request."""
+        views = getattr(self.run.renderer.views, "source_views", self.run.renderer.views)
+        return get_step_count(self.hooks, self.run.schedule.iterations, len(views) + len(self._test_views or ()))
+
+    def create_selector(self, named_iterations: Iterable[int] = ()) -> IterationSelector:
+        message = "training for about %s steps, which skip through the trainer's %s iterations"
+        logger.info(message, f"{self.step_count:,}", f"{self.run.schedule.iterations:,}")
+        return self._controller.create_selector(self.step_count, named_iterations)
+
+    def select_iterations(self, iterations: range, named_iterations: Iterable[int] = ()) -> Iterator[int]:
+        """Yield the `iterations` to run: all, unless a hook shortens the run. `named_iterations` are never skipped."""
+        if self.step_count == self.run.schedule.iterations:
+            yield from iterations
+            return
+        selector, start = self.create_selector(named_iterations), self._controller.rescale_progress(iterations.start)
+        while start < iterations.stop:
+            iteration = selector.select_iteration(start)
+            start = int(iteration) + 1
+            if start <= iterations.stop:
+                yield iteration
 
     def after_backward(self, iteration: int, view: Any, image: Tensor, target: Tensor) -> None:
         """Call right after `loss.backward()`, with the current view, its render and its ground-truth image."""

@@ -16,7 +16,7 @@ class McmcSampler:
         self._host, self._runner, self._densification = host, host.runner, host.runner.densification
         self._weights: Optional[Tensor] = None  # the hooks' factor on each row's sampling probability
 
-    def _select_by_opacity(self) -> Candidates:
+    def select_by_opacity(self) -> Candidates:
         opacities = self._host.get_primitives().opacities
         return Candidates(~build_prune_mask(opacities, int(_GROWTH_FRACTION * len(opacities))), opacities, None)
 
@@ -27,10 +27,10 @@ class McmcSampler:
         return probabilities * (self._weights if rows is None else self._weights[rows])
 
     def relocate_rows(self, is_dead: Tensor, relocate: Callable[[], Any]) -> Any:
-        if not self._densification.is_growing:
+        if self._densification.is_skipped or not self._densification.is_growing:
             return 0
         self._runner.before_densify()
-        candidates = self._select_by_opacity()
+        candidates = self.select_by_opacity()
         priority = None if self._densification.is_split_by_hook else self._densification.compute_priority(candidates)
         if priority is not None:
             self._weights = (priority / candidates.priority).nan_to_num_(1, 1).masked_fill_(is_dead, 1)
@@ -42,12 +42,12 @@ class McmcSampler:
     def add_rows(self, cap: int, add_up_to: Callable[[int], Any]) -> Any:
         """`cap` is the trainer's `cap_max`, which applies to each shard separately."""
         host = self._host
-        if not self._densification.is_growing:
+        if self._densification.is_skipped or not self._densification.is_growing:
             return 0
         self._runner.before_densify()
         capacity = self._densification.apply_trainer_cap(host.ranks.get_global_count(cap))
         if self._densification.is_split_by_hook:
-            self._runner.choose(self._select_by_opacity())
+            self._runner.choose(self.select_by_opacity())
             return 0
         try:
             with host.sync_rng():

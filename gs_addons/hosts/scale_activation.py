@@ -5,6 +5,8 @@ from typing import Any, List
 import torch
 from torch import Tensor
 
+from ..core.primitives import MIN_LOG_SCALE
+
 _MIN_OFFSET, _MAX_OFFSET = -12.0, 4.0  # from the stored value; above this range a bounded activation saturates
 _BISECTION_STEPS = 22
 
@@ -15,7 +17,7 @@ def evaluate_log_scales(model: Any, parameter: Tensor, rows: Tensor, stored: Ten
     try:
         parameter.data = data.index_copy(0, rows, stored.to(data))
         with torch.no_grad():
-            return model.get_scaling[rows, :3].float().log()
+            return model.get_scaling[rows, :3].float().log().clamp(min=MIN_LOG_SCALE)
     finally:
         parameter.data = data
 

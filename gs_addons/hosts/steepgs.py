@@ -1,5 +1,6 @@
 """The adapter for SteepGS, which splits the rows that pass up to three tests. With `adc` it is vanilla 3DGS."""
 
+import functools
 from typing import Any, List
 
 import torch
@@ -23,7 +24,8 @@ class SteepHost(InriaHost):
 
     def install(self, runner: IterationController) -> None:
         super().install(runner)
-        wrap_method(self.model, "densify_and_split_steepest", self._intercept_densify)
+        wrapper = functools.partial(self._skip_unplanned_call, self._intercept_densify)
+        wrap_method(self.model, "densify_and_split_steepest", wrapper)
 
     def _read_candidates(self, arguments: List[Any]) -> Candidates:
         if isinstance(arguments[0], Tensor):

@@ -11,17 +11,20 @@ from typing import Any, Dict, List, NamedTuple, Optional, Tuple, Type, Union
 import gsplat
 import torch
 from nerfstudio.data.utils import dataloaders
+from nerfstudio.engine.callbacks import TrainingCallback, TrainingCallbackLocation
 from nerfstudio.engine.trainer import Trainer
 from nerfstudio.models.splatfacto import SplatfactoModel, SplatfactoModelConfig, get_viewmat
 from torch import Tensor
 
 from ..core.count_policy import validate_count_limits
+from ..core.planning import get_step_count
+from ..core.schedule import DEFAULT_ITERATION_COUNT
 from ..engine.checkpoint import register_numpy_safe_globals
 from ..gsplat import attach
-from ..gsplat.example import apply_planned_settings
-from ..hooks.length import DEFAULT_ITERATION_COUNT, get_iteration_count, shortens_run
+from ..gsplat.example import limit_sh_interval
 from ..hooks.presets import preset
 from ..hosts.lazy_views import LazyViews
+from ..hosts.loop_shortening import ShortenedLoop
 from ..hosts.wrapping import override_attributes
 from ..ops.geometry import compute_world_to_clip
 
@@ -87,17 +90,21 @@ class AddonsModel(SplatfactoModel):
     def get_training_callbacks(self, training_callback_attributes: Any) -> List[Any]:
         datamanager, trainer = training_callback_attributes.pipeline.datamanager, training_callback_attributes.trainer
         hooks = preset(self.config.addons, self.config.addons_set)
-        if shortens_run(hooks):
-            self._shorten_schedule(trainer, get_iteration_count(hooks, image_count=self.num_train_data))
-        iteration_count = _get_step_offset(trainer) + trainer.config.max_num_iterations
-        apply_planned_settings(hooks, self.strategy, iteration_count)
-        apply_planned_settings(hooks, self.config, iteration_count)
+        is_explicit = any(re.match("--max.num.iterations", argument) for argument in sys.argv)
+        is_default = trainer.config.max_num_iterations == DEFAULT_ITERATION_COUNT and not is_explicit
+        is_shortened, offset = is_default and get_step_count(hooks) < DEFAULT_ITERATION_COUNT, _get_step_offset(trainer)
+        if is_shortened:
+            trainer.config.max_num_iterations = max(DEFAULT_ITERATION_COUNT, trainer._start_step + 1) - offset
+        iteration_count = offset + trainer.config.max_num_iterations
+        limit_sh_interval(hooks, self.config, iteration_count)
+        scheduler_config = trainer.config.optimizers["means"].get("scheduler")
         self.strategy = attach(
             self.strategy,
             hooks,
             self.gauss_params,
             training_callback_attributes.optimizers.optimizers,
             iterations=iteration_count,
+            opt={"position_lr_max_steps": getattr(scheduler_config, "max_steps", None)},
             views=LazyViews(self.num_train_data, lambda index: self._load_view(datamanager, index)),
             render=self._render_view,
             paint=self._rasterize_view,
@@ -107,16 +114,16 @@ class AddonsModel(SplatfactoModel):
             output_directory=trainer.base_dir,
             distributed="replicated",
         )
-        return super().get_training_callbacks(training_callback_attributes)
+        callbacks = super().get_training_callbacks(training_callback_attributes)
+        if not is_shortened:
+            return callbacks
+        ShortenedLoop(self.strategy.addons, vars(sys.modules[Trainer.__module__]))
 
-    def _shorten_schedule(self, trainer: Any, iteration_count: int) -> None:
-        is_explicit = any(re.match("--max.num.iterations", argument) for argument in sys.argv)
-        offset = _get_step_offset(trainer)
-        if trainer.config.max_num_iterations == DEFAULT_ITERATION_COUNT and not is_explicit:
-            trainer.config.max_num_iterations = max(iteration_count, trainer._start_step + 1) - offset
-        end_step, interval = offset + trainer.config.max_num_iterations, self.config.resolution_schedule
-        if end_step < DEFAULT_ITERATION_COUNT and interval == SplatfactoModelConfig.resolution_schedule:
-            self.config.resolution_schedule = max(1, interval * end_step // DEFAULT_ITERATION_COUNT)
+        def advance_schedulers(step: int) -> None:
+            for scheduler in training_callback_attributes.optimizers.schedulers.values():
+                scheduler.last_epoch = int(step)
+
+        return [*callbacks, TrainingCallback([TrainingCallbackLocation.BEFORE_TRAIN_ITERATION], advance_schedulers)]
 
     def load_state_dict(self, state: Dict[str, Tensor], **options: Any) -> None:
         """Keep the parameter objects that the optimizers reference. Splatfacto replaces them when it loads."""

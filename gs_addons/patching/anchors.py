@@ -42,6 +42,7 @@ class Anchors(NamedTuple):
     scene: str
     writer: Optional[str]
     iteration: str
+    increments: List[cst.CSTNode]  # the statements that increment the counter of a `while` loop
     view: str
     image: str
     target: str
@@ -92,6 +93,8 @@ def find_anchors(source: Source, takes_first_render: bool = False) -> Anchors:
     scene = source.require_unique("scene with getTrainCameras()", scenes)
     update_calls += [] if find_nodes(loop, _DENSIFY_CALL) else _find_helper_calls(source, scope, loop, model, scene)
     last_update = max((_find_loop_statement(source, call, loop) for call in update_calls), key=source.get_span)
+    counter = source.require_unique("loop counter", _find_loop_counters(source, loop, backward, last_update))
+    increments = find_nodes(loop, m.AugAssign(m.Name(counter), m.AddAssign())) if isinstance(loop, cst.While) else []
     return Anchors(
         parse=source.get_parent_statements(parse, source.module)[-1],
         loop=loop,
@@ -104,7 +107,8 @@ def find_anchors(source: Source, takes_first_render: bool = False) -> Anchors:
         opt=source.require_unique("training_setup(opt) call", map(source.get_code, options)),
         scene=scene,
         writer=writers[0] if writers else None,
-        iteration=source.require_unique("loop counter", _find_loop_counters(source, loop, backward, last_update)),
+        iteration=counter,
+        increments=[source.get_parent_statements(increment, loop)[-1] for increment in increments],
         view=view,
         image=image,
         target=target,

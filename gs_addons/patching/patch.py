@@ -161,6 +161,8 @@ def _plan_loop_patch(source: Source, profile: TrainerProfile) -> List[_Insertion
         _insert_before(source, anchors.loop, f"{addons} = gs_addons.patched.is_wanted() and {attach_call}"),
         _insert_before(source, anchors.parse, f"gs_addons.patched.add_arguments({anchors.parser})"),
     ]
+    selection = f"{anchors.iteration} = gs_addons.patched.select_iteration({anchors.iteration})"
+    plan += [_insert_after(source, statement, selection) for statement in anchors.increments]
     if noise:
         # A second `if` header makes the noise conditional without reindenting it.
         condition = f"if ({source.get_code(noise.block.test)}) and not ({addons} and {addons}.adds_noise):"

@@ -1,4 +1,4 @@
-"""Runs a user's training script for a few dozen iterations to test a preset on it."""
+"""Runs a user's training script through a preset's whole schedule, in a few hundred steps."""
 
 import os
 import re
@@ -7,23 +7,30 @@ import sys
 from pathlib import Path
 from typing import List, Optional, Sequence
 
+from ..core import Hook, Run
 from ..engine.events import DEGRADED_CODES, EVENT_FILE_VARIABLE, Event, EventCode, format_event, read_events
 from ..engine.run_record import DEGRADED_EXIT_STATUS
-from ..hooks import SoftOpacityAttenuator
-from ..hooks.length import SCHEDULE_NAMES
-from ..hooks.presets import PRESETS
+from ..patched import LOOP_ERROR
 from .script_flags import select_defined_flags
 
-FAILURE_CODES = *DEGRADED_CODES, EventCode.DENSIFICATION_MISSED, EventCode.HOOK_NEVER_FIRED
-_ITERATION_COUNT, _TIMEOUT_SECONDS = 60, 900
-_SCHEDULE = {"growth_start": 6, "interval": 6, "growth_end": 48}
-_SHORT_RUN_FLAGS = {
-    "iterations": _ITERATION_COUNT,
-    **{name: value for field, value in _SCHEDULE.items() for name in SCHEDULE_NAMES[field]},
-    "test_iterations": _ITERATION_COUNT + 1,  # the script's evaluation may download a network
-    "port": 0,  # a real run may be using the viewer's default port
-    "cap_max": 100_000,
-}
+# So few steps cannot recover from a trainer's opacity resets, so divergence is no failure here.
+FAILURE_CODES = {*DEGRADED_CODES, EventCode.DENSIFICATION_MISSED, EventCode.HOOK_NEVER_FIRED} - {EventCode.DIVERGED}
+_STEP_COUNT, _BASELINE_ITERATION_COUNT, _TIMEOUT_SECONDS = 200, 60, 1800
+_MAX_GAUSSIANS = 4000  # after so few steps the gradients are high, and would select far too many rows
+# The script's evaluation may download a network, and a real run may be using the viewer's default port.
+_SHORT_RUN_FLAGS = {"test_iterations": -1, "port": 0, "cap_max": _MAX_GAUSSIANS}
+
+
+class SmokeTest(Hook):
+    """Shortens any preset's run."""
+
+    reads_scales = False
+
+    def get_iteration_count(self, default_count: int, image_count: Optional[int]) -> int:
+        return _STEP_COUNT
+
+    def finish(self, run: Run) -> None:
+        run.count(self, "runs")
 
 
 def build_script_flags(script: Path, scene: Path, downscale_factor: int) -> List[str]:
@@ -31,9 +38,16 @@ def build_script_flags(script: Path, scene: Path, downscale_factor: int) -> List
     return select_defined_flags(script, {**_SHORT_RUN_FLAGS, "source_path": scene, "resolution": downscale_factor})
 
 
-def build_preset_flags(preset: str) -> List[str]:
-    has_attenuator = SoftOpacityAttenuator in PRESETS[preset]  # its default period exceeds the run's length
-    return [f"--addons={preset}"] * bool(PRESETS[preset]) + ["--addons_set=attenuation.every=6"] * has_attenuator
+def run_preset(script: Path, flags: Sequence[str], preset: str, directory: Path, on_cpu: bool) -> Optional[str]:
+    """Returns the cause of the failure, or None on success. A loop that cannot skip iterations runs all of them."""
+    if preset == "none":
+        flags = [*select_defined_flags(script, {"iterations": _BASELINE_ITERATION_COUNT}), *flags]
+        return run_smoke_test(script, flags, directory / preset, on_cpu)
+    flags = [f"--max_gaussians={_MAX_GAUSSIANS}", *flags]
+    error = run_smoke_test(script, [*flags, f"--addons={preset}+{__name__}:SmokeTest"], directory / preset, on_cpu)
+    if LOOP_ERROR not in (error or ""):
+        return error
+    return run_smoke_test(script, [*flags, f"--addons={preset}"], directory / f"{preset}_full", on_cpu)
 
 
 def run_smoke_test(script: Path, flags: Sequence[str], output_directory: Path, on_cpu: bool) -> Optional[str]:
@@ -48,7 +62,7 @@ def run_smoke_test(script: Path, flags: Sequence[str], output_directory: Path, o
             stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_SECONDS,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
-        return f"{_ITERATION_COUNT} iterations exceeded the timeout of {_TIMEOUT_SECONDS} seconds"
+        return f"the run exceeded the timeout of {_TIMEOUT_SECONDS} seconds"
     if process.returncode not in (0, DEGRADED_EXIT_STATUS):
         return find_error_line(process.stderr, process.returncode)
     return find_failure(read_events(event_file), any(flag.startswith("--addons") for flag in flags))

@@ -11,6 +11,7 @@ from ..common.errors import AddonsError
 from ..ops import backend
 from .cuda import CudaPass
 from .inputs import Gaussians, RasterOptions, build_camera, convert_gaussians
+from .offsets import add_render_offsets
 from .raster_pass import RasterPass
 
 # While this has a member, each backward pass also sets `RasterPass.absolute_gradient`.
@@ -44,7 +45,9 @@ def rasterize_gaussians(
     if (shs is None) == (colors_precomp is None):
         raise AddonsError("pass exactly one of shs and colors_precomp")
     colors = colors_precomp if shs is None else dc
-    gaussians = Gaussians(means3D, means2D, scales, rotations, opacities, colors, shs, cov3D_precomp)
+    gaussians = Gaussians(
+        add_render_offsets(means3D), means2D, scales, rotations, opacities, colors, shs, cov3D_precomp
+    )
     gaussians, device = convert_gaussians(gaussians, int(settings.sh_degree)), means3D.device
     raster_pass = _select_back_end(device)(build_camera(settings, device, shs is not None), options)
     return RasterOutput(*_Rasterize.apply(raster_pass, getattr(settings, "depth_threshold", None), *gaussians))

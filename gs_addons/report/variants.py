@@ -7,7 +7,7 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 from ..common.counts import parse_count
 from ..common.errors import require, require_number
 from ..core.count_policy import validate_count_limits
-from ..hooks.presets import preset, select_settings, split_preset_names, validate_setting_targets
+from ..hooks.presets import preset, resolve_preset, select_settings, split_preset_names, validate_setting_targets
 
 BASELINE_NAME = "none"
 COUNT_NAMES = "iterations", "max_gaussians", "final_gaussians"
@@ -38,7 +38,8 @@ def parse_variants(
             counts = {key: parse_count(key, overrides.get(key, shared_counts[key])) for key in COUNT_NAMES}
             name = " ".join([addons, *texts])
             variants[name] = Variant(name, addons, settings, counts)
-    validate_setting_targets("+".join(variant.addons for variant in variants.values()), shared_settings)
+    specs_by_variant = [resolve_preset(variant.addons) for variant in variants.values()]
+    validate_setting_targets({hook: {} for specs in specs_by_variant for hook in specs}, shared_settings)
     for variant in variants.values():  # before any run starts
         preset(variant.addons, variant.addons_set)
         validate_count_limits(variant.counts["max_gaussians"], variant.counts["final_gaussians"], "--{}-gaussians")

@@ -2,7 +2,6 @@
 
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Dict, List, Mapping, Optional, Sequence
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 from ..core.hook import Hook
 from ..datasets.views import Scene, View, sample_evenly
 from ..hooks.kernel_fusion import KernelFusion
-from ..hooks.length import SCHEDULE_NAMES, get_sh_interval, plan_schedule
 from ..hosts.attachment import attach
 from ..ops import photometric_loss
 from .mcmc_model import McmcGaussians
@@ -51,10 +49,7 @@ class Trainer:
     ) -> None:
         hooks = settings.create_hooks() if hooks is None else hooks
         self.settings, self.views = settings, self._get_train_views(scene)
-        self.schedule = plan_schedule(hooks, settings.schedule)
-        hook_sh_interval = get_sh_interval(hooks, settings.iterations) or settings.iterations
-        self._sh_interval = min(settings.sh_interval, hook_sh_interval)
-        self.randomizes_background = self._should_randomize_background()
+        self.schedule, self.randomizes_background = settings.schedule, self._should_randomize_background()
         self.model = self._create_model(scene, device, checkpoint and checkpoint["parameters"])
         if device.type == "cuda" and any(isinstance(hook, KernelFusion) and hook.adam for hook in hooks):
             for group in self.model.optimizer.param_groups:
@@ -67,9 +62,7 @@ class Trainer:
         self.addons = attach(
             self.model,
             hooks,
-            opt=SimpleNamespace(
-                **vars(settings), **{names[0]: getattr(self.schedule, field) for field, names in SCHEDULE_NAMES.items()}
-            ),
+            opt=settings,
             views=assign_random_backgrounds(self.views) if self.randomizes_background else self.views,
             render=lambda view: render_model(self.model, view).image,
             max_gaussians=settings.max_gaussians,
@@ -130,7 +123,7 @@ class Trainer:
 
     def _update_schedules(self) -> float:
         """Update the active SH degree and the position learning rate, and return the latter."""
-        self.model.active_sh_degree = min(self.model.max_sh_degree, self.iteration // self._sh_interval)
+        self.model.active_sh_degree = min(self.model.max_sh_degree, self.iteration // self.settings.sh_interval)
         return self.model.update_learning_rate(self.iteration / self.settings.iterations)
 
     def _densify_model(self, rendered: RenderOutput) -> None:
@@ -144,7 +137,7 @@ class Trainer:
                 model.reset_opacity()
         elif isinstance(model, McmcGaussians) and is_densification_step:
             model.relocate_gs(dead_mask=model.opacities[:, 0] <= MIN_OPACITY)
-            model.add_new_gs(cap_max=settings.max_gaussians or settings.final_gaussians or 0)
+            model.add_new_gs(cap_max=settings.cap_max)
 
     def build_checkpoint(self) -> Dict[str, Any]:
         """Return the plain tensors and numbers needed to resume the run exactly."""

@@ -6,9 +6,9 @@ from typing import Any, Dict, Mapping, Optional
 import torch
 from torch import Tensor
 
+from ..core.schedule import POSITION_DECAY
 from ..engine.rows import Write, edit_rows
 from ..engine.tensors import ModelTensors
-from ..hooks.lr_schedule import POSITION_DECAY
 from ..ops.geometry import SH_DC, rotate_vectors
 from ..ops.neighbors import compute_neighbor_distances
 from ..ops.ranking import convert_indices_to_mask

@@ -14,7 +14,7 @@ from ..common.errors import AddonsError, require
 from ..common.files import open_atomic
 from ..common.log import logger
 from ..engine.checkpoint import FORMAT_VERSION, check_format
-from ..hooks.presets import select_settings
+from ..hooks.presets import select_stored_settings
 from ..hooks.settings import read_hook_settings
 from .loop import Trainer
 
@@ -30,7 +30,7 @@ _DIGEST_DESCRIPTIONS = {
 
 def diff_run_keys(stored: RunKey, expected: RunKey) -> List[str]:
     """Release 0.2.0 did not store `final_gaussians`. Settings of hooks removed from the preset are ignored."""
-    stored_settings = select_settings(expected.get("addons", "none"), stored.get("addons_set", ()))
+    stored_settings = select_stored_settings(expected.get("addons", "none"), stored.get("addons_set", ()))
     stored = {"final_gaussians": None, **stored, "addons_set": stored_settings}
     expected_settings = [setting.text for setting in read_hook_settings(expected.get("addons_set", ()))]
     expected = {**expected, "addons_set": expected_settings}

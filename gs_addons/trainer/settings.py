@@ -81,6 +81,10 @@ class TrainerConfig:
         return self.schedule.interval
 
     @property
+    def cap_max(self) -> int:
+        return self.max_gaussians or self.final_gaussians or 0
+
+    @property
     def opacity_reset_interval(self) -> int:
         """3DGS's 3,000, or a quarter of a short run. Runs too short to recover from a reset have none."""
         return 3000 if self.iterations >= 9000 else max(500, self.iterations // 4)

@@ -62,7 +62,7 @@ def test_blur_selection_is_densified_together_with_error_selection(monkeypatch, 
             missed.append((len(self.blurred), set(self.blurred) - set(rows.tolist())))
             return super().split(run, rows)
 
-    hooks = ga.preset(names, ["blur.threshold=0.5,blur.wait=0,error.wait=0"])
+    hooks = ga.preset(names, ["blur.threshold=0.5"])
     train_model(monkeypatch, [Splitter() if hook.key == "split" else hook for hook in hooks])
     assert [rows for _, rows in missed] == [set()] * 3 and sum(count for count, _ in missed) > 15
 

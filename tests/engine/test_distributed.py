@@ -18,7 +18,9 @@ from gs_addons.cuda_emulation.gsplat import list_replacements
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     output_directory = tmp_path_factory.mktemp("ranks")
-    paths = os.pathsep.join([str(TRAINERS_DIRECTORY), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join(
+        [str(TRAINERS_DIRECTORY), str(TRAINERS_DIRECTORY.parents[1] / "examples"), os.environ.get("PYTHONPATH", "")]
+    )
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
     environment["CUDA_VISIBLE_DEVICES"] = ""

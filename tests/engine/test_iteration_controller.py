@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 from harness import (
-    WARMUP_HOOKS,
+    SELECTING_HOOKS,
     ScriptedEditHook,
     TrainerHarness,
     TrainingRecorder,
@@ -83,7 +83,7 @@ def test_out_of_memory_in_hook_is_reported_and_training_continues(monkeypatch, c
     harness.attach_hooks([ScriptedEditHook([2], exhaust_memory)])
     assert has_equal_parameters(harness.train_iterations(range(1, 6)).model, reference.model)
     assert "ScriptedEditHook ran out of memory at iteration 2" in caplog.text
-    assert "1 steps skipped" in harness.addons.summary()
+    assert "1 calls skipped" in harness.addons.summary()
 
 
 @pytest.mark.parametrize(
@@ -106,13 +106,13 @@ def test_malformed_edit_error_names_hook(monkeypatch, edit, message):
 def test_hook_state_tracks_unwrapped_edit(monkeypatch):
     harness = TrainerHarness(monkeypatch)
     rows = harness.attach_hooks("sharp").run.rows
-    rows["usage.age"].copy_(torch.arange(320))
+    rows["grid.usage.age"].copy_(torch.arange(320))
     harness.model.remove_rows(torch.arange(320) < 5, harness.model.STATISTICS)
     harness.train_iterations([1])
-    assert rows["usage.age"].tolist() == list(range(5, 320))
+    assert rows["grid.usage.age"].tolist() == list(range(5, 320))
 
 
-@pytest.mark.parametrize(("addons", "last_iteration"), [(f"{WARMUP_HOOKS}+denoise", 20), ("sharp+denoise", 9)])
+@pytest.mark.parametrize(("addons", "last_iteration"), [(f"{SELECTING_HOOKS}+denoise", 20), ("sharp+denoise", 9)])
 def test_non_finite_rows_do_not_affect_hook_state_or_other_rows(monkeypatch, addons, last_iteration):
     """The preset has not pruned by `last_iteration`."""
     harness = TrainerHarness(monkeypatch, iterations=60, densify_until_iter=30)
@@ -142,7 +142,7 @@ def test_checkpoint_with_newer_format_is_rejected(monkeypatch):
     [
         ("blurry", [], "unknown preset 'blurry'; choose from none, sharp"),
         ("sharp", ["blur=2"], "expected e.g. blur.threshold=1.5"),
-        ("sharp", ["fisher.fraction=0.2"], "matches no hook of 'sharp'; available: blur, attenuation"),
+        ("sharp", ["fisher.fraction=0.2"], "matches no hook of this run; available: blur, attenuation"),
         ("sharp", ["blur.treshold=2"], "blur has no setting 'treshold'"),
         ("sharp", ["blur.threshold=high"], "blur.threshold must be a number, not 'high'"),
         ("sharp", ["blur.threshold=nan"], "blur.threshold must be a number from"),

@@ -47,13 +47,13 @@ def test_history_and_degraded_status_survive_a_resume(monkeypatch, tmp_path):
 
 def test_frequent_checkpoints_do_not_rewrite_the_record(monkeypatch, tmp_path):
     harness = TrainerHarness(monkeypatch)
-    addons = harness.attach_hooks([ga.StagedPruner(keep=None)], output_directory=tmp_path)
+    addons = harness.attach_hooks([ga.StagedPruner(keep=0.5)], output_directory=tmp_path)
     monkeypatch.setattr("time.perf_counter", lambda: 4.0 * addons.run.iteration)
     stored_iterations = []
     for iteration in range(1, 6):
         harness.train_iterations([iteration]).model.optimizer.state_dict()
         stored_iterations.append(read_record(tmp_path)["iteration"])
-    assert stored_iterations == [1, 1, 1, 4, 4] and read_record(tmp_path)["hooks"][0]["settings"]["keep"] is None
+    assert stored_iterations == [1, 1, 1, 4, 4] and read_record(tmp_path)["hooks"][0]["settings"]["keep"] == 0.5
 
 
 def test_unwritable_record_does_not_stop_training(monkeypatch, tmp_path, caplog):
@@ -88,3 +88,23 @@ def test_commit_is_reported_only_for_a_tracked_script(tmp_path):
     (tmp_path / "train.py").write_text("print()")
     assert _read_commit(tmp_path / "train.py") == f"{run_git('rev-parse', 'HEAD')}-dirty"
     assert _read_commit(tmp_path / "untracked.py") is None
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "--wandb_key S3CRET", "--wandb-key=S3CRET", "--hf_token S3CRET", "--apiKey S3CRET", "--password -S3CRET",
+        "--API_KEY=a=S3CRET", "logger.client_secret=S3CRET", "--url https://user:S3CRET@example.org/a",
+        "--url=https://example.org/?access_token=S3CRET&a=1", '--config {"apikey":"S3CRET"}',
+        "--addons_set blur.threshold=1,Uploader.token=S3CRET", "--login hf_S3CRETS3CRETS3CRETS3CRET",
+    ],
+)  # fmt: skip
+def test_secrets_are_redacted_and_other_arguments_are_kept(monkeypatch, text):
+    class Uploader(ga.Hook):
+        token, label = "S3CRET", "kept"
+
+    kept = ["train.py", "-s", "data/monkey", "--keyframes", "5", "--use_auth", "--eval", "--tokenizer=bert"]
+    monkeypatch.setattr("sys.argv", [*kept, *text.split(), "-r", "2"])
+    record = TrainerHarness(monkeypatch).attach_hooks([Uploader()]).build_record()
+    assert "S3CRET" not in json.dumps(record) and record["hooks"][0]["settings"]["label"] == "kept"
+    assert record["command"][: len(kept)] == kept and record["command"][-2:] == ["-r", "2"]

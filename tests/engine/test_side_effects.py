@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import FAMILIES, ScriptedEditHook, TrainerHarness, TrainingRecorder, has_equal_parameters, run_trainer
+from harness import FAMILIES, ScriptedEditHook, TrainerHarness, has_equal_parameters, run_trainer
 
 import gs_addons as ga
 
@@ -46,18 +46,6 @@ def test_prune_at_growth_end_is_not_undone(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "hooks", [[ga.BlurDensifier(threshold=0.4), ga.SoftOpacityAttenuator(every=20)], [ga.ErrorDensifier()]]
-)
-def test_hooks_without_preset_stay_within_the_trainer_peak(monkeypatch, hooks):
-    def get_peak_count(hooks):
-        recorder = TrainingRecorder()
-        run_trainer(monkeypatch, "vanilla_2023", "--iterations", 75, extra_hooks=[*hooks, recorder])
-        return max(recorder.counts.values())
-
-    assert 320 < get_peak_count(hooks) <= get_peak_count([])
-
-
-@pytest.mark.parametrize(
     ("stage", "function"),
     [
         ("extra_gradients", lambda _, run: run.gradients_of(lambda gaussians: gaussians.opacities.mean())),
@@ -82,19 +70,3 @@ def test_gradients_of_rendered_penalty_match_autograd(monkeypatch):
     assert actual["means"].any() and harness.model._opacity.grad is None
     with pytest.raises(ga.AddonsError, match="penalty has no gradient"):
         run.gradients_of(lambda _: torch.ones(()))
-
-
-@pytest.mark.parametrize("hook_class", [ga.SoftOpacityAttenuator, ga.StagedPruner])
-def test_hook_that_replaces_opacity_reset_stays_within_the_trainer_peak(monkeypatch, hook_class):
-    def get_peak_count(hooks):
-        harness, counts = TrainerHarness(monkeypatch, columns=10, iterations=30, densify_until_iter=21, **schedule), []
-        harness.model.reset_opacity = lambda: harness.model._opacity.data[::2].fill_(-9)  # half do not recover
-        harness.attach_hooks(hooks)
-        for iteration in range(1, 21):
-            counts.append(len(harness.train_iterations([iteration], densify=True).model._xyz))
-            if iteration == 7:
-                harness.model.reset_opacity()
-        return max(counts)
-
-    schedule = {"densify_from_iter": 1, "densification_interval": 4, "densify_grad_threshold": 1e-9}
-    assert 80 < get_peak_count([hook_class()]) <= get_peak_count([]) < get_peak_count([hook_class(wait=0)])

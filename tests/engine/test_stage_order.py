@@ -50,7 +50,7 @@ def test_documented_loop_matches_trainer_call_order(monkeypatch):
 def test_decorated_optimizer_calls_after_backward_after_step():
     calls = []
     run_optimizer_steps(ga.with_hooks(create_recording_hook(calls), iterations=2)(torch.optim.Adam(make_groups())), 2)
-    iteration = ["extra_gradients", "learning_rates", "after_backward", "after_update"]
+    iteration = ["render_offsets", "extra_gradients", "learning_rates", "after_backward", "after_update"]
     assert [name for name, _ in calls] == ["setup", *iteration, "after_step", "final_edit", *iteration, "finish"]
 
 

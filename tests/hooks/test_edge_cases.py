@@ -6,9 +6,10 @@ import weakref
 import pytest
 import torch
 import toy
+from error_densifier import ErrorDensifier
 from harness import (
     PAPER_SHARP_HOOKS,
-    WARMUP_HOOKS,
+    SELECTING_HOOKS,
     TrainerHarness,
     TrainingRecorder,
     get_row_state_tensors,
@@ -23,7 +24,7 @@ from gs_addons.hosts import wrap_method
 from gs_addons.hosts.lazy_views import LazyViews
 
 SHORT_SCHEDULE = {"iterations": 40, "densify_from_iter": 5, "densify_until_iter": 25}
-parametrize_presets = pytest.mark.parametrize("addons", ["sharp+denoise", "compact", WARMUP_HOOKS, "fast+compact"])
+parametrize_presets = pytest.mark.parametrize("addons", ["sharp+denoise", "compact", SELECTING_HOOKS, "fast+compact"])
 
 
 def create_hooks(addons):
@@ -102,7 +103,7 @@ def test_hook_state_is_finite_on_4k_image(monkeypatch):
         monkeypatch, columns=4, densify_from_iter=0, densification_interval=1, densify_until_iter=2
     )
     harness.views[:] = [toy.Camera(0, 3840, 2160)]
-    state = harness.attach_hooks([ga.BlurDensifier(wait=0), ga.ErrorDensifier(wait=0)]).run.rows
+    state = harness.attach_hooks([ga.BlurDensifier(), ErrorDensifier()]).run.rows
     harness.run_backward(1)
     assert all(state[name].isfinite().all() and state[name].any() for name in ("blur.momentum", "error.sum"))
 
@@ -163,7 +164,7 @@ def test_autocast_and_tf32_do_not_affect_model(monkeypatch, request, addons):
     assert has_equal_parameters(harness.train_iterations(range(1, 41), densify=True).model, reference.model)
 
 
-@pytest.mark.parametrize("addons", [f"{PAPER_SHARP_HOOKS}+denoise", WARMUP_HOOKS])
+@pytest.mark.parametrize("addons", [f"{PAPER_SHARP_HOOKS}+denoise", SELECTING_HOOKS])
 def test_default_schedule_with_200_iterations_warns_and_prunes(monkeypatch, caplog, addons):
     default_flags = "--densify_from_iter", 500, "--densify_until_iter", 15_000, "--opacity_reset_interval", 3000
     recorder = TrainingRecorder()

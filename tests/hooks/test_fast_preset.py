@@ -2,15 +2,14 @@
 
 import pytest
 import torch
-from harness import FAMILIES, WARMUP_HOOKS, TrainerHarness, TrainingRecorder, has_equal_parameters, run_trainer
+import toy
+from harness import FAMILIES, TrainerHarness, TrainingRecorder, has_equal_parameters, run_trainer
 
 import gs_addons as ga
-from gs_addons.common.files import count_images
+from gs_addons.core.planning import get_step_count
 from gs_addons.hooks.count_estimate import compute_density_factor
-from gs_addons.hooks.length import get_iteration_count, plan_settings
 
 FAST = "--addons", "fast", "--iterations", 100
-VANILLA_DEFAULTS = {"densify_from_iter": 500, "densify_until_iter": 15_000, "densification_interval": 100}
 
 
 def train_fast(monkeypatch, *flags, family="vanilla_2023"):
@@ -73,19 +72,10 @@ def test_explicit_limits_determine_count(monkeypatch, flags, peak_count, final_c
 def test_resumed_run_equals_the_uninterrupted_run(monkeypatch, tmp_path):
     flags = *FAST, "-m", tmp_path
     expected, _ = run_trainer(monkeypatch, "vanilla_2023", *flags, "--checkpoint_iterations", 25)
-    actual, _ = run_trainer(monkeypatch, "vanilla_2023", "--start_checkpoint", tmp_path / "chkpnt25.pth")
+    actual, _ = run_trainer(
+        monkeypatch, "vanilla_2023", "--iterations", 100, "--start_checkpoint", tmp_path / "chkpnt25.pth"
+    )
     assert has_equal_parameters(actual, expected)
-
-
-def test_recycled_count_does_not_grow_with_more_densifications_than_steps(monkeypatch):
-    def count_pruned(steps):
-        harness = TrainerHarness(monkeypatch, iterations=60, densify_until_iter=45, densify_grad_threshold=1)
-        counts = harness.attach_hooks([ga.GridDensifier(steps=steps, grid_steps=0, final_prune=0)]).run.counts
-        harness.train_iterations(range(1, 46), densify=True)
-        return counts["GridDensifier"]["pruned"], len(harness.addons.run.schedule.densifications)
-
-    pruned_count, densification_count = count_pruned(20)
-    assert count_pruned(2)[0] == pytest.approx(pruned_count * 2 / densification_count, rel=0.25)
 
 
 def test_fast_splits_along_long_axis_without_views(monkeypatch):
@@ -95,11 +85,12 @@ def test_fast_splits_along_long_axis_without_views(monkeypatch):
     assert counts["GridDensifier"]["split"] and "grid splits" not in counts["GridDensifier"]
 
 
-@pytest.mark.parametrize(("hooks", "expected"), [(WARMUP_HOOKS, 20), ("fast", None)])
+@pytest.mark.parametrize(("hooks", "expected"), [("denoise", 20), ("fast", None)])
 def test_trainer_does_not_prune_large_gaussians_under_fast(monkeypatch, hooks, expected):
     harness, received = TrainerHarness(monkeypatch), []
     harness.model.densify_and_prune = lambda max_grad, max_screen_size: received.append(max_screen_size)
     harness.attach_hooks(hooks)
+    harness.run_backward(20)
     harness.model.densify_and_prune(2e-4, 20)
     assert received == [expected]
 
@@ -108,20 +99,7 @@ def test_trainer_does_not_prune_large_gaussians_under_fast(monkeypatch, hooks, e
     ("image_count", "expected"), [(None, 6000), (185, 6000), (75, 4000), (24, 3000), (740, 12_000), (10**5, 30_000)]
 )
 def test_iteration_count_scales_with_image_count(image_count, expected):
-    assert get_iteration_count(ga.preset("fast"), image_count=image_count) == expected
-
-
-def test_count_images_is_recursive_ignores_case_and_skips_hidden_files(tmp_path):
-    (tmp_path / "images" / "left").mkdir(parents=True)
-    for name in ("a.JPG", "left/b.png", "._a.JPG", "Thumbs.db"):
-        (tmp_path / "images" / name).touch()
-    assert count_images(tmp_path) == 2 and count_images(tmp_path, "images_4") is None
-
-
-def test_fast_plans_the_densification_schedule():
-    planned = plan_settings(ga.preset("fast"), VANILLA_DEFAULTS, 30_000, 6000)
-    assert planned == {"densify_from_iter": 75, "densify_until_iter": 3000, "densification_interval": 150}
-    assert not plan_settings(ga.preset("denoise"), VANILLA_DEFAULTS, 30_000, 30_000)
+    assert get_step_count(ga.preset("fast"), view_count=image_count) == expected
 
 
 def test_sh_degree_rises_within_a_short_run(monkeypatch):
@@ -135,21 +113,32 @@ def test_sh_degree_rises_within_a_short_run(monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("decay_length", [100, 30_000])
-def test_position_lr_decays_within_run_for_any_trainer_decay_length(decay_length):
+def measure_last_step(iterations, decay_length, state_dict=None, **options):
+    """Return the optimizer, and the distance that it moves the positions and the scales in the last of `iterations`."""
     shapes = {"xyz": 3, "scaling": 3, "rotation": 4, "opacity": 1}
     groups = [{"name": name, "params": [torch.zeros(2, size, requires_grad=True)]} for name, size in shapes.items()]
-    hook = ga.ShortSchedule()
-    optimizer = ga.with_hooks(hook, iterations=100)(torch.optim.SGD(groups, lr=1.0))
-    for iteration in range(1, 101):
-        groups[0]["lr"] = 0.01 ** (iteration / decay_length)
+    optimizer = torch.optim.Adam(groups, lr=1.0)
+    if options:
+        ga.with_hooks(ga.ShortSchedule(), iterations=100, **options)(optimizer)
+    if state_dict:
+        optimizer.load_state_dict(state_dict)
+    for iteration in iterations:
+        optimizer.param_groups[0]["lr"] = 0.01 ** (iteration / decay_length)
         for group in groups:
             group["params"][0].data.zero_()
             group["params"][0].grad = -torch.ones_like(group["params"][0])
         optimizer.step()
-    position_step, size_step = (group["params"][0].max().item() for group in groups[:2])
-    assert position_step == pytest.approx(hook.position * hook.position_decay, rel=0.1)
-    assert size_step == pytest.approx(hook.size * hook.end, rel=0.1)
+    return optimizer, [group["params"][0].max().item() for group in groups[:2]]
+
+
+@pytest.mark.parametrize("has_setting", [False, True])
+@pytest.mark.parametrize("is_resumed", [False, True])
+@pytest.mark.parametrize("decay_length", [100, 30_000])
+def test_position_lr_decays_within_run_for_any_trainer_decay_length(decay_length, is_resumed, has_setting):
+    hook, opt = ga.ShortSchedule(), {"position_lr_max_steps": decay_length if has_setting else None}
+    state_dict = measure_last_step(range(1, 76), decay_length)[0].state_dict() if is_resumed else None
+    _, steps = measure_last_step(range(76 if is_resumed else 1, 101), decay_length, state_dict, opt=opt)
+    assert steps == pytest.approx([hook.position * hook.position_decay, hook.size * hook.end], rel=0.1)
 
 
 def test_kernel_fusion_steps_adam_with_fused_kernel(monkeypatch, kernels):
@@ -162,3 +151,34 @@ def test_kernel_fusion_steps_adam_with_fused_kernel(monkeypatch, kernels):
         models.append(harness.train_iterations(range(1, 6)).model)
     assert counts["KernelFusion"] == {"Adam steps": 4}
     torch.testing.assert_close(models[1]._features_dc, models[0]._features_dc, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("scheduler_first", [None, True, False])
+def test_fused_adam_is_skipped_only_under_a_foreign_step_wrapper(monkeypatch, kernels, scheduler_first):
+    harness = TrainerHarness(monkeypatch, columns=6)
+    optimizer, initial = harness.model.optimizer, harness.model._xyz.detach().clone()
+    original_step = optimizer.step
+
+    def step_without_positions():
+        harness.model._xyz.grad.zero_()
+        return original_step()
+
+    if scheduler_first is None:
+        optimizer.step = step_without_positions
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)] if scheduler_first else []
+    counts = harness.attach_hooks([ga.KernelFusion(rasterizer=False, statistics=False)]).run.counts
+    schedulers += [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)] if scheduler_first is False else []
+    is_frozen = torch.equal(harness.train_iterations(range(1, 4)).model._xyz, initial)
+    assert is_frozen == (not schedulers) and counts["KernelFusion"]["Adam steps"] == (2 if schedulers else 0)
+
+
+@pytest.mark.parametrize("log_scale", [-1e10, -200, -torch.inf])
+@pytest.mark.parametrize("addons", ["fast", "compact+denoise"])
+def test_flat_gaussians_are_densified(monkeypatch, addons, log_scale):
+    monkeypatch.setattr(toy.Model, "get_scaling", property(lambda model: model._scaling.exp()), raising=False)
+    harness = TrainerHarness(monkeypatch, iterations=70, densification_interval=5)
+    harness.model._scaling.data[:, 2] = log_scale
+    runner = harness.attach_hooks(addons, final_gaussians=350)
+    harness.train_iterations(range(1, 71), densify=True)
+    assert runner.status == "finished" and runner.run.counts["GridDensifier"]["split"] >= 30
+    assert runner.run.primitives.finite.all() and runner.run.primitives.scales[:, 2].max() < 1e-20

@@ -1,5 +1,7 @@
 """The opacity penalty and the position jitter, and their dependence on the number of views."""
 
+import sys
+
 import pytest
 import torch
 from harness import TrainerHarness, has_equal_parameters
@@ -34,15 +36,28 @@ def test_penalty_fades_only_gaussians_that_no_view_needs(monkeypatch):
     assert ratios[:10].max() < 0.6 and ratios[10:].median() > 1
 
 
-def test_jitter_does_not_accumulate_and_is_removed_before_the_last_iteration(monkeypatch):
+def test_jitter_is_in_the_training_render_only(monkeypatch):
     harness = create_frozen_harness(monkeypatch, iterations=40)
+    means, view, rendered_means = harness.model._xyz, harness.views[0], []
+    initial, expected = means.detach().clone(), harness.render(view)["render"]
     run = harness.attach_hooks([ga.FewViewRegularizer(jitter=0.4, view_limit=2 * len(harness.views))]).run
-    initial = run.primitives.means.clone()
-    harness.train_iterations(range(1, 39))
-    distances = (run.primitives.means - initial).norm(dim=1) / run.primitives.scales.norm(dim=1)
-    assert float(distances.square().mean().sqrt()) == pytest.approx(0.2, rel=0.1)
-    harness.train_iterations([39])
-    torch.testing.assert_close(run.primitives.means, initial, atol=1e-5, rtol=0)
+    rasterizer_class = sys.modules["diff_gaussian_rasterization"].GaussianRasterizer
+    forward = rasterizer_class.forward
+    monkeypatch.setattr(
+        rasterizer_class, "forward", lambda *a, **k: rendered_means.append(k["means3D"]) or forward(*a, **k)
+    )
+    for iteration in range(1, 6):
+        harness.run_backward(iteration)
+        assert torch.equal(means, initial)
+        harness.step_optimizer(iteration)
+        with torch.no_grad():
+            assert torch.equal(means, initial) and torch.equal(harness.render(view)["render"], expected)
+    for jittered in (rendered_means[-2], rendered_means[-4]):
+        distances = (jittered.detach() - initial).norm(dim=1) / run.primitives.scales.norm(dim=1)
+        assert float(distances.square().mean().sqrt()) == pytest.approx(0.2, rel=0.1)
+    assert not torch.equal(rendered_means[-2], rendered_means[-4])
+    harness.addons.finish()
+    assert torch.equal(harness.render(view)["render"], expected)
 
 
 @pytest.mark.parametrize("options", [{"views": None}, {}])

@@ -4,85 +4,47 @@ import sys
 
 import pytest
 import torch
-from harness import PAPER_SHARP_HOOKS, WARMUP_HOOKS, TrainerHarness, TrainingRecorder, run_trainer
+from harness import TrainerHarness, run_trainer
 
 import gs_addons as ga
 from gs_addons.common.counts import parse_count
 from gs_addons.core.floaters import find_floaters
 from gs_addons.core.scores import compute_removal_scores
-from gs_addons.gsplat.example import build_step_arguments
-from gs_addons.hooks.length import get_iteration_count, plan_settings, scale_iteration_settings
-
-LATE_RESET = "--opacity_reset_interval", 1000
-FAST_LENGTH = ga.ShortSchedule.length
-
-
-@pytest.mark.parametrize("family", ["vanilla_2023", "mip_splatting"])
-@pytest.mark.parametrize(("addons", "max_fraction"), [(PAPER_SHARP_HOOKS, 1), (WARMUP_HOOKS, 1 / 3)])
-def test_warmup_matches_baseline_and_its_peak_is_never_exceeded(monkeypatch, family, addons, max_fraction):
-    baseline, actual = TrainingRecorder(), TrainingRecorder()
-    baseline_model, _ = run_trainer(monkeypatch, family, *LATE_RESET, extra_hooks=[baseline])
-    flags = "--addons", addons, "--addons_set", "blur.threshold=0.4"
-    model, runner = run_trainer(monkeypatch, family, *LATE_RESET, *flags, extra_hooks=[actual])
-    assert [actual.counts[i] for i in range(1, 41)] == [baseline.counts[i] for i in range(1, 41)]
-    assert max(actual.counts.values()) == baseline.counts[40] and runner.run.counts["BlurDensifier"]["picked"]
-    assert len(model._xyz) <= max_fraction * len(baseline_model._xyz)
-
-
-@pytest.mark.parametrize(("start", "warmup_end"), [(38, 50), (41, 50), (25, 40)])
-def test_warmup_is_extended_when_densification_starts_late(monkeypatch, start, warmup_end):
-    baseline, actual, late_flags = TrainingRecorder(), TrainingRecorder(), (*LATE_RESET, "--densify_from_iter", start)
-    run_trainer(monkeypatch, "vanilla_2023", *late_flags, extra_hooks=[baseline])
-    run_trainer(monkeypatch, "vanilla_2023", *late_flags, "--addons", WARMUP_HOOKS, extra_hooks=[actual])
-    assert max(actual.counts.values()) == baseline.counts[warmup_end] > baseline.counts[1]
-
-
-def test_binding_budget_ends_warmup_and_loose_budget_has_no_effect(monkeypatch):
-    def get_final_count(*flags):
-        return len(run_trainer(monkeypatch, "vanilla_2023", "--addons", WARMUP_HOOKS, *flags)[0]._xyz)
-
-    assert (
-        get_final_count("--max_gaussians", 360) == 120 and get_final_count("--max_gaussians", "1M") == get_final_count()
-    )
-
-
-@pytest.mark.parametrize(
-    ("flags", "expected_count"), [([], round(100 * FAST_LENGTH)), (["--iter", 100], 100), (["--iterations=7"], 7)]
-)
-def test_fast_sets_iteration_count_unless_given(monkeypatch, tmp_path, flags, expected_count):
-    runner = run_trainer(monkeypatch, "vanilla_2023", "--addons", "fast", "-m", tmp_path, *flags)[1]
-    assert runner.run.iteration == expected_count and (tmp_path / "model.pt").exists()
-
-
-def test_short_run_scales_iteration_settings_proportionally():
-    unscaled = {"densify_from_iter": 500, "opacity_reset_interval": 3000, "port": 6009, "checkpoint_iterations": []}
-    scaled = {"densify_until_iter": 15_000, "position_lr_max_steps": 30_000, "save_iterations": [7000, 30_000]}
-    assert list(scale_iteration_settings({**unscaled, **scaled}, 30_000, 9000).values()) == [4500, 9000, [9000]]
-    assert build_step_arguments(ga.preset("fast"), ["default"]) == ["--max-steps", str(round(30_000 * FAST_LENGTH))]
-    assert not build_step_arguments(ga.preset("fast"), ["--max_steps=5"]) and not build_step_arguments(
-        ga.preset("sharp"), []
-    )
 
 
 @pytest.mark.skipif(sys.version_info < (3, 9), reason="the built-in trainer needs Python 3.9")
 def test_built_in_trainer_uses_preset_iteration_count():
     from argparse import Namespace
 
-    from gs_addons.commands.training_options import read_settings
+    from gs_addons.commands.training_options import read_settings, shorten_run
 
-    assert read_settings(Namespace(scene="x", addons="fast")).iterations == round(30_000 * FAST_LENGTH)
-    assert read_settings(Namespace(scene="x", addons="fast", iterations="30k")).iterations == 30_000
+    for iterations, view_count, expected in ((None, 185, 6000), (None, 24, 3000), ("30k", 24, 30_000)):
+        arguments = Namespace(scene="x", addons="fast", iterations=iterations)
+        assert shorten_run(arguments, read_settings(arguments), view_count).iterations == expected
+
+
+@pytest.mark.parametrize(
+    "setting",
+    ["blur.wait=0", "attenuation.wait=0", "prune.wait=0", "attenuation.final_prune=0", "attenuation.keep_reset=true",
+     "prune.keep_reset=true"],
+)  # fmt: skip
+def test_removed_setting_is_an_error(setting):
+    with pytest.raises(ga.AddonsError, match="has no setting"):
+        ga.preset("compact", [setting])
+
+
+@pytest.mark.parametrize(
+    ("setting", "flag"),
+    [("schedule.length=0.5", "--iterations"), ("prune.keep=0.5", "--final_gaussians"),
+     ("GridDensifier.final_prune=0.1", "--final_gaussians")],
+)  # fmt: skip
+def test_setting_that_a_flag_overrides_is_an_error(monkeypatch, setting, flag):
+    with pytest.raises(SystemExit, match=f"{setting} has no effect with {flag}"):
+        run_trainer(monkeypatch, "vanilla_2023", "--addons", "fast+compact", "--addons_set", setting, flag, 50)
 
 
 def test_fast_sharp_takes_no_hook_or_setting_from_sharp():
     assert set(ga.preset("fast+sharp")) == set(ga.preset("fast", ["grid.final_prune=0.1", "schedule.length=0.3"]))
-
-
-def test_sharp_plans_fewer_densifications_and_keeps_iteration_count():
-    defaults = {"densify_from_iter": 500, "densify_until_iter": 15_000, "densification_interval": 100}
-    assert get_iteration_count(ga.preset("sharp"), image_count=24) == 30_000
-    planned = plan_settings(ga.preset("sharp"), defaults, 30_000, 30_000)
-    assert planned == {"densify_from_iter": 187, "densification_interval": 375}
 
 
 def test_preset_order_does_not_affect_settings():

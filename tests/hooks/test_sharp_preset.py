@@ -22,13 +22,13 @@ def fit_blur_levels(harness):
     for group in harness.model.optimizer.param_groups:
         group["lr"] *= group["name"] == "f_dc"
     harness.model._opacity.data += 3
-    harness.attach_hooks([ga.BlurDensifier(wait=0)])
+    harness.attach_hooks([ga.BlurDensifier()])
     return harness.train_iterations(range(1, 201)).addons.run
 
 
 def select_gaussians(run, gradient=0.5):
     gradients = torch.full_like(run.primitives.opacities, gradient)
-    return ga.BlurDensifier(wait=0).select(run, ga.Candidates(gradients >= 1, gradients, gradients)).picked
+    return ga.BlurDensifier().select(run, ga.Candidates(gradients >= 1, gradients, gradients)).picked
 
 
 def get_region_masks(run):
@@ -81,7 +81,7 @@ def test_blur_level_is_resolution_independent_above_reference_pixels(monkeypatch
         )[0]
         blurred = ga.ops.variable_blur(target, torch.full_like(target[0], 1.2 * factor))
         harness.model._opacity.data += 5
-        hook = ga.BlurDensifier(reference_pixels=reference, wait=0)
+        hook = ga.BlurDensifier(reference_pixels=reference)
         return float(
             hook.measure_blur_map(
                 harness.attach_hooks([hook]).run.renderer, Frame(view, blurred, target, None), 320
@@ -132,7 +132,7 @@ def test_paint_ignores_background_and_sh_and_gathers_with_same_weights(monkeypat
 
 def test_blur_update_preserves_trainer_gradients_and_rng_state(monkeypatch):
     states = []
-    for hooks in ("none", ga.preset(PAPER_SHARP_HOOKS, ["blur.wait=0"])):
+    for hooks in ("none", ga.preset(PAPER_SHARP_HOOKS)):
         torch.manual_seed(0)
         harness = TrainerHarness(monkeypatch, "vanilla_2024")
         addons = harness.attach_hooks(
@@ -157,7 +157,7 @@ def test_hooks_run_at_expected_iterations_of_default_schedule(monkeypatch):
     monkeypatch.setattr(ga.BlurDensifier, "_update_logits", lambda *_: None)
     monkeypatch.setattr(type(harness.model), "reset_opacity", lambda model: resets.append(1))
     addons, image = (
-        harness.attach_hooks([ga.preset(PAPER_SHARP_HOOKS, ["blur.wait=0"]), recorder]),
+        harness.attach_hooks([ga.preset(PAPER_SHARP_HOOKS), recorder]),
         torch.zeros(3, 1, 1),
     )
     for iteration in range(1, 15_600):
@@ -180,8 +180,6 @@ def test_attenuation_is_deferred_to_next_densification(monkeypatch):
         "--addons",
         PAPER_SHARP_HOOKS,
         "--addons_set",
-        "blur.wait=0",
-        "--addons_set",
         "attenuation.every=25",
         "--densify_until_iter",
         81,
@@ -194,7 +192,7 @@ def test_attenuation_is_deferred_to_next_densification(monkeypatch):
 def test_attenuation_matches_formula_with_blur_levels_before_reset(monkeypatch, raise_opacity):
     harness = TrainerHarness(monkeypatch, columns=4)
     run = harness.attach_hooks(
-        [ga.BlurDensifier(threshold=20, wait=0), ga.SoftOpacityAttenuator(every=20, raise_opacity=raise_opacity)]
+        [ga.BlurDensifier(threshold=20), ga.SoftOpacityAttenuator(every=20, raise_opacity=raise_opacity)]
     ).run
     assert torch.allclose(get_blur_levels(run), torch.tensor(0.3))
     harness.run_backward(20)
@@ -209,22 +207,10 @@ def test_attenuation_matches_formula_with_blur_levels_before_reset(monkeypatch, 
     assert torch.allclose(get_blur_levels(run), torch.tensor(0.3))
 
 
-def test_attenuator_offsets_blur_selection_by_pruning_least_used_gaussians(monkeypatch):
-    counts = {}
-    for prune in (False, True):
-        harness, recorder = TrainerHarness(monkeypatch, densify_grad_threshold=4e-3), TrainingRecorder()
-        harness.model._xyz.data[:10, 2] = -50  # behind the cameras
-        harness.attach_hooks([ga.BlurDensifier(wait=0), ga.SoftOpacityAttenuator(prune=prune), recorder])
-        harness.train_iterations(range(1, 101), densify=True)
-        assert (harness.model._xyz[:, 2] < -40).sum() == (0 if prune else 10)
-        assert recorder.get_event_iterations("SoftOpacityAttenuator", "pruned") == [29, 39, 49, 59] * prune
-        counts[prune] = len(harness.model._xyz)
-    assert 320 <= counts[True] < 0.7 * counts[False]
-
-
-def test_attenuator_does_not_prune_during_first_epoch(monkeypatch):
+@pytest.mark.parametrize(("copies", "hidden_count"), [(1, 0), (1000, 10)])
+def test_least_used_gaussians_are_recycled_only_after_one_epoch(monkeypatch, copies, hidden_count):
     harness = TrainerHarness(monkeypatch, densify_grad_threshold=4e-3)
-    addons = harness.attach_hooks(ga.preset(PAPER_SHARP_HOOKS, ["blur.wait=0"]), views=harness.views * 1000)
-    harness.train_iterations(range(1, 55), densify=True)
-    assert addons.run.counts["BlurDensifier"]["picked"]
-    assert not addons.run.counts["SoftOpacityAttenuator"].get("pruned")
+    harness.model._xyz.data[:10, 2] = -50  # behind the cameras
+    harness.attach_hooks("sharp", views=harness.views * copies)
+    harness.train_iterations(range(1, 45), densify=True)
+    assert (harness.model._xyz[:, 2] < -40).sum() == hidden_count

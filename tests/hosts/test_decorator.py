@@ -130,7 +130,7 @@ def test_all_five_hooks_run_through_decorator(monkeypatch, host_densifies):
     if not host_densifies:
         for name in ("densify_and_clone", "densify_and_split", "densify_and_prune", "densification_postfix"):
             monkeypatch.delattr(type(harness.model), name)
-    hooks = ga.preset(f"{PAPER_SHARP_HOOKS}+denoise", ["attenuation.every=20", "blur.wait=0"])
+    hooks = ga.preset(f"{PAPER_SHARP_HOOKS}+denoise", ["attenuation.every=20"])
     options = {
         "model": harness.model,
         "opt": harness.opt,
@@ -151,7 +151,7 @@ def test_all_five_hooks_run_through_decorator(monkeypatch, host_densifies):
     ("hook", "options", "message"),
     [
         (
-            ga.BlurDensifier(wait=0),
+            ga.BlurDensifier(),
             {},
             r"BlurDensifier needs render= and views=.* a model with the attributes xyz_gradient_accum and denom",
         ),

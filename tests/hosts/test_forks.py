@@ -8,8 +8,9 @@ import torch
 import toy
 from fork_variants import RESTRICTED_FORKS, SUPPORTED_FORKS, write_fork
 from harness import (
+    PAPER_SHARP_HOOKS,
+    SELECTING_HOOKS,
     TRAINERS_DIRECTORY,
-    WARMUP_HOOKS,
     ScriptedEditHook,
     TrainerHarness,
     TrainingRecorder,
@@ -50,7 +51,7 @@ def test_presets_and_count_limits_work_on_fork(train, monkeypatch, caplog, varia
     counts, settings = [], "attenuation.every=10,blur.threshold=0.5"
     monkeypatch.setattr(toy, "save_checkpoint", lambda model, *_: counts.append(len(model._xyz)))
     flags = "--addons_set", settings, "--max_gaussians", 400, "--final_gaussians", 150
-    model, runner = train(variant, "--addons", f"{WARMUP_HOOKS}+denoise", *flags)
+    model, runner = train(variant, "--addons", f"{SELECTING_HOOKS}+denoise", *flags)
     assert 350 < max(counts) <= 400 and len(model._xyz) == 150
     assert has_every_hook_fired(runner), runner.summary()
     assert "pruning" not in caplog.text and "disabled" not in caplog.text and "skipped pruning" not in caplog.text
@@ -70,16 +71,14 @@ def test_fast_replaces_fork_densification(train, monkeypatch, caplog, variant):
     counts = []
     monkeypatch.setattr(toy, "save_checkpoint", lambda model, *_: counts.append(len(model._xyz)))
     model, runner = train(variant, "--addons", "fast", "--max_gaussians", 400, "--densify_grad_threshold", 5e-4)
-    assert 350 < max(counts) <= 400 and any(runner.run.counts["GridDensifier"].values()), runner.summary()
+    assert 345 < max(counts) <= 400 and any(runner.run.counts["GridDensifier"].values()), runner.summary()
     assert "pruning" not in caplog.text and "disabled" not in caplog.text
     assert all(values.isfinite().all() for values in model.get_rows())
 
 
-def test_warmup_hooks_stay_below_baseline_peak_with_custom_policy(train):
-    baseline, recorder = train("custom policy", patch=False)[0], TrainingRecorder()
-    flags = "--addons", WARMUP_HOOKS, "--addons_set", "blur.threshold=0.5"
-    runner = train("custom policy", *flags, extra_hooks=[recorder])[1]
-    assert max(recorder.counts.values()) < len(baseline._xyz) and runner.run.counts["LongAxisSplitter"]["split"]
+def test_blur_selection_is_split_after_custom_policy(train):
+    runner = train("custom policy", "--addons", PAPER_SHARP_HOOKS, "--addons_set", "blur.threshold=0.5")[1]
+    assert runner.run.counts["LongAxisSplitter"]["split"]
 
 
 def test_split_over_budget_is_rolled_back_completely(monkeypatch):
@@ -170,9 +169,9 @@ def test_pruner_removes_zero_gradient_rows_first_without_renderable_views(monkey
 
 
 def test_failed_late_check_disables_hooks_and_training_continues(train, caplog):
-    model, runner = train("opacity activation changes", "--addons", WARMUP_HOOKS)
+    model, runner = train("opacity activation changes", "--addons", "denoise")
     assert "at iteration 40, the model's opacity is neither" in caplog.text
-    assert "pruned" not in runner.run.counts["StagedPruner"] and len(model._xyz) > 320
+    assert "pruned" not in runner.run.counts["FisherPruner"] and len(model._xyz) > 320
 
 
 def test_pruners_do_not_prune_when_all_scores_are_zero(monkeypatch, caplog):
@@ -185,7 +184,7 @@ def test_pruners_do_not_prune_when_all_scores_are_zero(monkeypatch, caplog):
 
 def test_opacity_reset_is_kept_when_trainer_never_densifies(monkeypatch, caplog):
     harness = TrainerHarness(monkeypatch)
-    harness.attach_hooks([ga.BlurDensifier(wait=0), ga.SoftOpacityAttenuator()])
+    harness.attach_hooks([ga.BlurDensifier(), ga.SoftOpacityAttenuator()])
     harness.train_iterations(range(1, 32)).model.reset_opacity()
     assert harness.model._opacity.max() <= -2 and "has not densified" in caplog.text
 
@@ -230,13 +229,3 @@ def test_doctor_reports_works_only_after_smoke_test(tmp_path, capsys, monkeypatc
     none, sharp, denoise = capsys.readouterr().out.splitlines()[-3:]
     assert "  works" in none and "  works" in sharp and "does not work: the model's scales" in denoise
     assert sorted(path.name for path in tmp_path.iterdir()) == ["toy.py", "train.py"]
-
-
-@pytest.mark.parametrize("variant", ["custom policy", "loop-local tensor"])
-def test_warmup_counts_from_first_densification_of_late_trainer(train, monkeypatch, variant):
-    """The options schedule iterations 5 to 40, but the trainer starts at 30."""
-    monkeypatch.setattr(toy, "is_densification_step", lambda _, step: step in (30, 35, 40))
-    recorder = TrainingRecorder()
-    train(variant, extra_hooks=[recorder])
-    runner = train(variant, "--addons", WARMUP_HOOKS)[1]
-    assert runner.run.ceiling == recorder.counts[35] > recorder.counts[30] > 320

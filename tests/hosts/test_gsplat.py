@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from harness import PAPER_SHARP_HOOKS, TRAINERS_DIRECTORY, WARMUP_HOOKS, TrainingRecorder, has_every_hook_fired
+from harness import PAPER_SHARP_HOOKS, TRAINERS_DIRECTORY, TrainingRecorder, has_every_hook_fired
 from signal_probes import GradientProbe, SignalProbe
 
 from gs_addons.cuda_emulation.gsplat import disable_cuda_build, list_replacements
@@ -82,7 +82,7 @@ def test_emulated_projection_matches_gsplat():
 )
 def test_no_op_hooks_leave_model_identical(config):
     baseline = make_trainer(None, **config).train()
-    actual = make_trainer([ga.BlurDensifier(threshold=20, wait=0)], **config).train()
+    actual = make_trainer([ga.BlurDensifier(threshold=20)], **config).train()
     assert actual.cfg.strategy.addons.run.counts["BlurDensifier"]["blur updates"]
     assert baseline.counts[-1] > baseline.counts[0]
     assert has_equal_splats(baseline, actual)
@@ -101,7 +101,7 @@ def test_no_op_hooks_leave_model_identical(config):
 )
 @pytest.mark.parametrize("addons", ["sharp+denoise", "compact"])
 def test_every_hook_fires_within_budget(addons, config):
-    settings = ["attenuation.every=10"]
+    settings = ["attenuation.every=5"]
     trainer = make_trainer(ga.preset(addons, settings), 260, **config).train()
     runner = trainer.cfg.strategy.addons
     assert isinstance(trainer.cfg.strategy, MCMCStrategy if config.get("mcmc") else DefaultStrategy)
@@ -123,7 +123,7 @@ def test_hooks_skip_step_zero_and_prune_leaves_recovery_iterations():
 
 
 def test_attenuation_replaces_opacity_reset_and_refine_pause():
-    hooks = ga.preset(PAPER_SHARP_HOOKS, ["blur.wait=0"])
+    hooks = ga.preset(PAPER_SHARP_HOOKS)
     trainer = make_trainer(hooks, strategy={"reset_every": 20, "pause_refine_after_reset": 25}).train(stop=21)
     assert trainer.counts[10] > trainer.counts[9]
     assert trainer.splats["opacities"].sigmoid().max() > 0.4
@@ -241,7 +241,7 @@ def test_absolute_gradient_is_available_only_with_absgrad():
 def test_refine_pause_is_reported_only_if_it_never_ends(reset_every, is_reported):
     """Splatfacto pauses for as many steps as it has images, plus one interval."""
     strategy = {"pause_refine_after_reset": 25, "reset_every": reset_every}
-    trainer = make_trainer(WARMUP_HOOKS, strategy=strategy).train(stop=31)
+    trainer = make_trainer("gs_addons:BlurDensifier", strategy=strategy).train(stop=31)
     assert any(event.code == "densification_missed" for event in trainer.cfg.strategy.addons.events) == is_reported
     assert (trainer.counts[-1] == 192) == is_reported
 

@@ -10,7 +10,7 @@ import toy
 from harness import (
     FAMILIES,
     PAPER_SHARP_HOOKS,
-    WARMUP_HOOKS,
+    SELECTING_HOOKS,
     ScriptedEditHook,
     TrainerHarness,
     TrainingRecorder,
@@ -26,13 +26,11 @@ from gs_addons.hosts import InriaHost
 parametrize_family = pytest.mark.parametrize("family", FAMILIES)
 # The other families resume exactly as vanilla 3DGS does.
 parametrize_resume_family = pytest.mark.parametrize("family", ["vanilla_2023", "vanilla_2024", "mip_splatting", "mcmc"])
-SHARP_FLAGS = "--addons", PAPER_SHARP_HOOKS, "--addons_set", "blur.wait=0", "--addons_set", "attenuation.every=20"
+SHARP_FLAGS = "--addons", PAPER_SHARP_HOOKS, "--addons_set", "attenuation.every=20"
 
 
 @parametrize_family
-@pytest.mark.parametrize(
-    "flags", [[], ["--addons", PAPER_SHARP_HOOKS, "--addons_set", "blur.wait=0", "--addons_set", "blur.threshold=20"]]
-)
+@pytest.mark.parametrize("flags", [[], ["--addons", PAPER_SHARP_HOOKS, "--addons_set", "blur.threshold=20"]])
 def test_no_op_hooks_leave_model_identical(monkeypatch, family, flags):
     """blur.threshold=20 measures blur but selects nothing, so gradients, statistics and RNG state must not change."""
     common_flags = "--random_background", "--opacity_reset_interval", 1000
@@ -55,7 +53,7 @@ def test_preset_trains_and_every_hook_fires(monkeypatch, caplog, family, addons)
 
 @parametrize_family
 @pytest.mark.parametrize(
-    ("addons", "max_shortfall"), [("none", 0), (f"{WARMUP_HOOKS}+denoise", 0), ("sharp+denoise", 6)]
+    ("addons", "max_shortfall"), [("none", 0), (f"{SELECTING_HOOKS}+denoise", 0), ("sharp+denoise", 6)]
 )
 @pytest.mark.parametrize("budget", [100, 360])
 def test_budget_is_reached_and_never_exceeded(monkeypatch, family, addons, max_shortfall, budget):
@@ -71,7 +69,7 @@ def test_resumed_run_matches_uninterrupted_run(monkeypatch, tmp_path, family):
     # Mip-Splatting does not save xyz_gradient_accum_abs, so it resumes exactly only right after a densification.
     checkpoint_iteration = 30 if family == "mip_splatting" else 36
     # It also recomputes its 3D filter on resuming, whereas GridDensifier's children inherit their parent's.
-    addons = f"{WARMUP_HOOKS}+denoise" if family == "mip_splatting" else "sharp+denoise"
+    addons = f"{SELECTING_HOOKS}+denoise" if family == "mip_splatting" else "sharp+denoise"
     flags = "--addons", addons, "--addons_set", "attenuation.every=20", "--max_gaussians", 500, "-m", tmp_path
     uninterrupted, uninterrupted_runner = run_trainer(
         monkeypatch, family, *flags, "--checkpoint_iterations", checkpoint_iteration
@@ -297,7 +295,7 @@ def test_color_linearity_check_accepts_backward_pass_that_omits_gaussians(monkey
     harness = TrainerHarness(monkeypatch, "vanilla_2024", columns=6)
     harness.render = functools.partial(harness.render, separate_sh=True)
     harness.model._scaling.data.fill_(-5)  # sparse coverage, as at the start of 3DGS-MCMC
-    run = harness.attach_hooks([ga.BlurDensifier(wait=0)]).run
+    run = harness.attach_hooks([ga.BlurDensifier()]).run
     values = torch.full((len(harness.model._xyz),), 0.5)
     with torch.no_grad(), run.renderer.paint(harness.views[0], values) as (image, gather):
         assert 0 < gather(torch.ones_like(image)) @ values < 0.9 * image.sum()

@@ -148,8 +148,6 @@ def test_sharp_trains_resumes_renders_and_shares_checkpoints_with_stock_trainer(
         "--addons",
         PAPER_SHARP_HOOKS,
         "--addons_set",
-        "blur.wait=0",
-        "--addons_set",
         "attenuation.every=20",
         "--max_gaussians",
         BUDGET,

@@ -1,7 +1,7 @@
 """Checkpoints store the add-on flags and the hook state."""
 
 import pytest
-from harness import WARMUP_HOOKS, TrainingRecorder, has_equal_parameters, run_trainer
+from harness import SELECTING_HOOKS, TrainingRecorder, has_equal_parameters, run_trainer
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_extended_run_without_densification_does_not_prune_again(train, addons):
 
 def test_extended_run_with_densification_keeps_one_third_of_new_peak(train):
     flags, recorder = (
-        ("--addons", WARMUP_HOOKS, "--densify_until_iter", 9999, "--densify_grad_threshold", 1e-4),
+        ("--addons", SELECTING_HOOKS, "--densify_until_iter", 9999, "--densify_grad_threshold", 1e-4),
         TrainingRecorder(),
     )
     saved_count = len(train(*flags, "--iterations", 30, save=30)[0]._xyz)

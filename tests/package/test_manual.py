@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import ERROR_BASED_HOOKS, TRAINERS_DIRECTORY, TrainerHarness
+from harness import TRAINERS_DIRECTORY, TrainerHarness
 from processes import CPU_LAUNCHER, run_forked
 
 pytest.importorskip("pycolmap")
@@ -177,8 +177,6 @@ def test_links_resolve_to_files_and_headings(page):
 
 def test_hooks_page_documents_every_setting():
     sections = (ROOT / "docs" / "hooks.md").read_text("utf-8").split("\n## ")
-    for hook in (
-        hook for names in [*PRESETS, ERROR_BASED_HOOKS, "gs_addons:ShortRunPacer"] for hook in ga.preset(names)
-    ):
+    for hook in (hook for names in [*PRESETS, "gs_addons:LongAxisSplitter"] for hook in ga.preset(names)):
         (section,) = (text for text in sections if text.startswith(type(hook).__name__))
         assert all(f"`{name}`" in section for name in [f"{hook.key}.", *vars(hook)])

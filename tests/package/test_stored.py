@@ -7,12 +7,18 @@ import shutil
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import PAPER_SHARP_HOOKS, TRAINERS_DIRECTORY, WARMUP_HOOKS, TrainingRecorder, run_trainer
+from harness import PAPER_SHARP_HOOKS, SELECTING_HOOKS, TRAINERS_DIRECTORY, TrainingRecorder, run_trainer
 
+from gs_addons import Hook, SoftOpacityAttenuator, StagedPruner
 from gs_addons.cli import main
+from gs_addons.engine.events import parse_event
+from gs_addons.hooks.presets import PRESETS
+from gs_addons.hosts.options import RunOptions
+from gs_addons.hosts.resuming import resolve_run
 
 FIXTURES = pathlib.Path(__file__).parents[1] / "fixtures"
 # The command that wrote format_1.pt, which was interrupted in iteration 37.
@@ -37,6 +43,8 @@ def test_format_1_checkpoint_restores_all_state_and_resumes(tmp_path, caplog):
         torch.testing.assert_close(restored[key], stored[key], rtol=0, atol=0)
     torch.testing.assert_close(restored["optimizer"]["state"], stored["optimizer"]["state"], rtol=0, atol=0)
     hook_state = stored["optimizer"]["gs_addons"]
+    del hook_state["surplus"]  # only the removed usage pruner read this and the `usage` rows
+    hook_state["rows"] = {name: rows for name, rows in hook_state["rows"].items() if not name.startswith("usage")}
     assert hook_state["format"] == 1 and hook_state["rows"]["blur.momentum"].any()
     actual = restored["optimizer"]["gs_addons"]
     for name in ("Annealer", "FewViewRegularizer", "GridDensifier", "KernelFusion"):  # added after the fixture
@@ -73,7 +81,7 @@ def test_previous_sharp_checkpoint_is_not_pruned_again_after_densification(monke
 @pytest.mark.parametrize("iteration", [30, 65, 90])  # before, during and after the previous recipe's pruning
 def test_previous_compact_checkpoint_is_pruned_once(monkeypatch, tmp_path, iteration):
     """Until 0.3.0, `compact` had these hooks, and pruned after the trainer's own densification."""
-    recorder, previous = TrainingRecorder(), ("--addons", WARMUP_HOOKS, "--checkpoint_iterations", iteration)
+    recorder, previous = TrainingRecorder(), ("--addons", SELECTING_HOOKS, "--checkpoint_iterations", iteration)
     run_trainer(monkeypatch, "vanilla_2023", *previous, "-m", tmp_path, extra_hooks=[recorder])
     resumed = "--addons", "compact", "--start_checkpoint", tmp_path / f"chkpnt{iteration}.pth"
     model, runner = run_trainer(monkeypatch, "vanilla_2023", *resumed)
@@ -149,8 +157,63 @@ def test_previous_fast_checkpoint_resumes_with_stored_iteration_count(tmp_path, 
 def test_previous_fast_host_checkpoint_resumes_without_removed_settings(monkeypatch):
     """Commit 10f5347 wrote it in iteration 25 of 50, with --addons_set pace.shorten=0.5 and --max_gaussians 100."""
     model, runner = run_trainer(monkeypatch, "vanilla_2023", "--start_checkpoint", FIXTURES / "previous_fast.pth")
-    assert runner.run.iteration == 50 and runner.run.counts["ShortSchedule"] == {"steps": 24}
+    assert runner.run.iteration == 100 and 5 <= runner.run.counts["ShortSchedule"]["steps"] < 24
     assert len(model._xyz) <= 100 and all(values.isfinite().all() for values in model.get_rows())
+
+
+@pytest.fixture
+def run_stored_script(monkeypatch, tmp_path):
+    """Runs the script that commit 378ad55 patched, from one of the checkpoints that it wrote."""
+    if sys.version_info < (3, 9):
+        pytest.skip("the checkpoints hold a scalar of NumPy 2")
+    script = shutil.copy(FIXTURES / "378ad55" / "train.py.txt", tmp_path / "train.py")
+
+    def run_script(name, *flags, **options):
+        flags = "-m", tmp_path, "--start_checkpoint", FIXTURES / "378ad55" / name, *flags
+        return run_trainer(monkeypatch, script, *flags, patch=False, **options)
+
+    return run_script
+
+
+class MeansRecorder(Hook):
+    means = None
+
+    def after_backward(self, run):
+        if self.means is None:
+            self.iteration, self.means = int(run.iteration), run.primitives.means.clone()
+
+
+def test_rescaled_fast_checkpoint_continues_at_same_fraction_without_jitter(run_stored_script, caplog):
+    """It is from iteration 25 of 60, and the script's own count is 100."""
+    recorder = MeansRecorder()
+    _, runner = run_stored_script("fast.pth", extra_hooks=[recorder])
+    stored = torch.load(FIXTURES / "378ad55" / "fast.pth")[0]
+    offsets = torch.stack([stored[-2]["gs_addons"]["rows"][f"regularize.{axis}"] for axis in "xyz"], dim=1)
+    assert recorder.iteration == 42 and offsets.any() and torch.equal(recorder.means, stored[1] - offsets)
+    assert (runner.status, runner.run.iteration, runner.run.budget) == ("finished", 100, 100)
+    assert "no hook state" not in caplog.text and "does not use" not in caplog.text
+
+
+def test_resumed_run_keeps_stored_hooks_after_its_preset_changes(run_stored_script, monkeypatch):
+    monkeypatch.setitem(PRESETS, "compact", PRESETS["denoise"])
+    model, runner = run_stored_script("compact.pth")
+    assert runner.status == "finished" and len(model._xyz) == 36  # as in the run that wrote the checkpoint
+    assert StagedPruner(keep=0.37, stages=6, span=0.3) in runner.hooks
+
+
+def test_checkpoint_with_removed_hooks_resumes_with_the_others(run_stored_script, caplog):
+    _, runner = run_stored_script("removed_hooks.pth", "--addons", "gs_addons:StagedPruner")
+    assert runner.status == "finished" and "ShortRunPacer, SoftOpacityAttenuator, which this run" in caplog.text
+    optimizer = SimpleNamespace(**torch.load(FIXTURES / "378ad55" / "removed_hooks.pth")[0][-2])
+    hooks, options = resolve_run(optimizer, None, RunOptions())
+    assert hooks == [SoftOpacityAttenuator(), StagedPruner()] and options.max_gaussians == 100
+
+
+def test_run_record_keeps_every_stored_key(monkeypatch, tmp_path):
+    stored = json.loads((FIXTURES / "378ad55" / "gs_addons_run.json").read_text())
+    record = run_trainer(monkeypatch, "vanilla_2023", "--addons", "fast")[1].build_record()
+    assert record["format"] == stored["format"] and stored.keys() <= record.keys()
+    assert stored["schedule"].keys() <= record["schedule"].keys() and all(map(parse_event, stored["events"]))
 
 
 @pytest.mark.skipif(sys.version_info < (3, 9), reason="the checkpoint holds a scalar of NumPy 2")

@@ -20,7 +20,6 @@ FORBIDDEN_PATTERN = re.compile(rf"(?<![a-z])({'|'.join(FORBIDDEN_TERMS)})(?:e?s)
 ALLOWED_NAMES = {
     "cuda_standin": "public: docs/kernels.md shows `python -m cuda_standin`",
     "pretend_gpu": "public: docs/kernels.md shows `python -m pretend_gpu`",
-    "watch_share": "public: user hooks set this attribute of Hook",
     "is_wanted": "stored: patched training scripts call gs_addons.patched.is_wanted()",
     "scene_folder": "stored: a key of metrics.json",
 }

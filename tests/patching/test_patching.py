@@ -260,8 +260,6 @@ def test_run_matches_patched_script_without_modifying_files(trainer_directory):
             trainer_directory / "train.py",
             "--addons",
             PAPER_SHARP_HOOKS,
-            "--addons_set",
-            "blur.wait=0",
             "--max_gaussians",
             400,
             "-m",

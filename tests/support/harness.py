@@ -22,10 +22,10 @@ from gs_addons.patching.syntax import Source
 TRAINERS_DIRECTORY = Path(__file__).parents[1] / "trainers"
 DEVICE = "cpu"
 PAPER_SHARP_HOOKS = "gs_addons:BlurDensifier+gs_addons:SoftOpacityAttenuator"
-ERROR_BASED_HOOKS = "gs_addons:ErrorDensifier+gs_addons:LongAxisSplitter+gs_addons:StagedPruner"  # grows to the budget
+ERROR_BASED_HOOKS = "error_densifier:ErrorDensifier+gs_addons:LongAxisSplitter+gs_addons:StagedPruner"
 # These keep the trainer's densification, which every preset but denoise replaces.
-WARMUP_HOOKS = f"{PAPER_SHARP_HOOKS}+gs_addons:Annealer+gs_addons:StagedPruner"
-COMBINED_PRESETS = f"{WARMUP_HOOKS}+denoise", "fast+compact+denoise"
+SELECTING_HOOKS = f"{PAPER_SHARP_HOOKS}+gs_addons:Annealer+gs_addons:StagedPruner"
+COMBINED_PRESETS = f"{SELECTING_HOOKS}+denoise", "fast+compact+denoise"
 FAMILIES = "vanilla_2023", "vanilla_2024", "mip_splatting", "pixel_gs", "mcmc", "steepgs", "compact_3dgs"
 
 

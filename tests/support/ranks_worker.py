@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from bare_optimizer import make_groups
 from gsplat_example import Config, Runner
-from harness import ERROR_BASED_HOOKS, PAPER_SHARP_HOOKS, WARMUP_HOOKS, TrainerHarness
+from harness import ERROR_BASED_HOOKS, PAPER_SHARP_HOOKS, SELECTING_HOOKS, TrainerHarness
 from pretend_gpu import install_extensions, mock_cuda_devices
 from signal_probes import SignalProbe
 
@@ -29,8 +29,8 @@ PARITY_SETTINGS = ["regularize.jitter=0", "fusion.adam=false"]  # the CPU refere
 PARITY_HOOKS = {
     "sharp": ga.preset("sharp+denoise", ["attenuation.every=20", "coherence.fraction=0.02", *PARITY_SETTINGS]),
     "compact": ga.preset("compact", PARITY_SETTINGS),
-    "warm-up": ga.preset(f"{WARMUP_HOOKS}+gs_addons:LongAxisSplitter"),
-    "by error": ga.preset(ERROR_BASED_HOOKS, ["error.wait=0"]),
+    "selecting": ga.preset(f"{SELECTING_HOOKS}+gs_addons:LongAxisSplitter"),
+    "by error": ga.preset(ERROR_BASED_HOOKS),
     "fast": ga.preset("fast", PARITY_SETTINGS),
 }
 
@@ -122,7 +122,7 @@ def run_worker(rank, output_directory):
     uneven, skewed = [slice(60), slice(60, None)][rank], [slice(3, None), slice(3)][rank]
     results = {name: train_gsplat(hooks, BUDGET, uneven, rank, 2) for name, hooks in PARITY_HOOKS.items()}
     results["idle"] = train_gsplat(
-        ga.preset(f"{PAPER_SHARP_HOOKS}+{ERROR_BASED_HOOKS}", ["blur.wait=0,error.wait=0"]),
+        ga.preset(f"{PAPER_SHARP_HOOKS}+{ERROR_BASED_HOOKS}"),
         BUDGET,
         skewed,
         rank,

@@ -28,7 +28,7 @@ def read_metrics(directory):
 @pytest.fixture(scope="module")
 def trained_directory(colmap_original, tmp_path_factory):
     output = tmp_path_factory.mktemp("out")
-    flags = *FAST_FLAGS, "--addons_set", "blur.wait=0", "--iterations", 300
+    flags = *FAST_FLAGS, "--iterations", 300
     assert run_cli("train", colmap_original, *flags, "--output", output) == 0
     return output
 
@@ -93,7 +93,7 @@ def test_train_succeeds_with_one_iteration_and_one_gaussian(tmp_path):
 def test_train_replaces_existing_files_only_with_overwrite(trained_directory, colmap_original, tmp_path, capsys):
     output, flags = (
         shutil.copytree(trained_directory, tmp_path / "out"),
-        ("train", colmap_original, *FAST_FLAGS, "--addons_set", "blur.wait=0", "--iterations"),
+        ("train", colmap_original, *FAST_FLAGS, "--iterations"),
     )
     model = (output / "point_cloud.ply").read_bytes()
     assert [run_cli(*flags, count, "--output", output) for count in (300, 2)] == [0, 2]
