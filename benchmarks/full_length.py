@@ -10,7 +10,6 @@ benchmark code or the device starts again. `--models full-size` uses the scene w
 import argparse
 import dataclasses
 import functools
-import hashlib
 import math
 import statistics
 import sys
@@ -27,6 +26,7 @@ from timing import describe_machine, print_table
 from gs_addons.core.planning import get_step_count
 from gs_addons.datasets.views import HOLD_OUT_EVERY
 from gs_addons.report.comparison import PAGE_FILENAME, write_report
+from gs_addons.report.fingerprints import compute_fingerprint
 from gs_addons.report.results import collect_results
 from gs_addons.report.scheduler import Job, run_jobs
 from gs_addons.report.variants import COUNT_NAMES, parse_variants
@@ -84,7 +84,6 @@ def train_case(loader, overrides, default_iterations, thread_count, directory, d
     image_count = math.ceil(len(scene.train_views) * HOLD_OUT_EVERY / (HOLD_OUT_EVERY - 1))
     preset_iterations = get_step_count(settings.create_hooks(), default_iterations, image_count)
     settings = dataclasses.replace(settings, iterations=overrides.get("iterations", preset_iterations))
-    loop.Trainer(scene, settings, device, hooks=[]).step()  # excludes JIT compilation from the time
     # On a CPU, measure process time, which is nearly independent of other load.
     clock = SimpleNamespace(perf_counter=time.process_time) if device.type == "cpu" else time
     prune_size = model._PRUNE_SIZE / scene.extent_scale
@@ -102,7 +101,7 @@ def plan_jobs(options, loaders, run_settings):
     jobs = []
     for seed in range(options.seeds):
         for (case, name), settings in run_settings.items():
-            settings_digest = hashlib.sha256(repr(settings).encode()).hexdigest()[:8]
+            settings_digest = compute_fingerprint(settings)
             directory = options.results / cache_key / case / f"{name.split()[0]}-{settings_digest}" / f"seed_{seed}"
             overrides = {**settings, "seed": seed}
             train = functools.partial(train_case, loaders[case], overrides, options.iterations, options.threads)
@@ -186,7 +185,7 @@ def main():
         run_settings |= {
             (case, name): RUNS[name][1](count) for name in RUNS if name in (*options.runs, *references.values())
         }
-        for name, addons, addons_set, counts in variants:
+        for name, addons, addons_set, counts, *_ in variants:
             run_settings[case, name] = {"addons": addons, "addons_set": addons_set} | {
                 k: v for k, v in counts.items() if v
             }

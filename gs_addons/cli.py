@@ -3,12 +3,13 @@
 import argparse
 import importlib
 import sys
-from typing import Any, NoReturn, Optional, Sequence
+from typing import Any, Optional, Sequence
 
 import torch
 
 from . import __version__
-from .common.errors import AddonsError, require
+from .common.errors import AddonsError, RaisingParser, require
+from .ops.backend import is_out_of_memory
 
 _ADDON_COMMANDS = {
     "patch": "Insert the gs_addons calls into a trainer's train.py, print them as a diff, or remove them.",
@@ -21,12 +22,8 @@ _BUILT_IN_COMMANDS = {
     "prune": "Prune a trained model in stages, fine-tune it, and write it in the chosen format.",
 }
 _TRAIN_MODULES = {"numba", "llvmlite", "numpy", "scipy", "plyfile", "PIL", "matplotlib", "jinja2", "pycolmap"}
-_TRAIN_MODULES |= {"filelock", "zstandard"}
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise AddonsError(f"{message}; see {self.prog} --help")
+_TRAIN_MODULES |= {"filelock", "tomli", "zstandard"}
+_MEMORY_ERROR = "out of memory; use a smaller model or --max-side, or a machine with more memory"
 
 
 def main(argv: Optional[Sequence[str]] = None) -> int:
@@ -34,13 +31,16 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
         arguments = _parse_arguments(sys.argv[1:] if argv is None else list(argv))
         result = arguments.handler(arguments)
     except AddonsError as error:
-        return _report_error(str(error))
+        is_memory_error = error.__cause__ is not None and is_out_of_memory(error.__cause__)
+        return _report_error(_MEMORY_ERROR if is_memory_error else str(error))
     except ModuleNotFoundError as error:
         if error.name not in _TRAIN_MODULES:
             raise
         return _report_error(f"{error.name} is not installed; in the gs-addons directory, run: pip install '.[train]'")
-    except OSError as error:
-        if error.filename is None:
+    except (OSError, MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            return _report_error(_MEMORY_ERROR)
+        if not isinstance(error, OSError) or error.filename is None:
             raise
         return _report_error(f"cannot use {error.filename}: {error.strerror}")
     except KeyboardInterrupt:
@@ -49,7 +49,7 @@ def main(argv: Optional[Sequence[str]] = None) -> int:
 
 
 def _parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="gs-addons", description="Better density control for 3D Gaussian Splatting trainers.")
+    parser = RaisingParser(prog="gs-addons", description="Better density control for 3D Gaussian Splatting trainers.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, description in {**_ADDON_COMMANDS, **_BUILT_IN_COMMANDS}.items():

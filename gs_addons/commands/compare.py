@@ -11,14 +11,16 @@ from typing import Any, Dict, List, Optional, Sequence
 
 import torch
 
-from ..common.errors import AddonsError, require, require_number
+from ..common.errors import AddonsError, RaisingParser, require, require_number
 from ..common.log import logger
 from ..engine.run_record import DEGRADED_EXIT_STATUS
 from ..evaluation.lpips import load_lpips
 from ..evaluation.metrics import format_metrics
 from ..report.built_in_jobs import load_cached_scene, plan_built_in_job
 from ..report.comparison import PAGE_FILENAME, require_same_ground_truth, validate_report_directory, write_report
+from ..report.experiment import Experiment, read_experiment
 from ..report.external_jobs import ExternalTrainer
+from ..report.fingerprints import hash_scene
 from ..report.results import Results, collect_results
 from ..report.runs import FinishedRun, read_run
 from ..report.scheduler import Job, run_jobs
@@ -29,6 +31,7 @@ from .training_options import add_training_options, read_settings, shorten_run
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("scenes", nargs="*", type=Path, metavar="SCENE", help="scene directories (default: demo scene)")
+    parser.add_argument("--experiment", type=Path, help="a TOML file with options, groups of scenes and named variants")
     parser.add_argument("--trainer", type=Path, help="your trainer's directory or script (default: built-in trainer)")
     parser.add_argument("--addons", dest="presets", help="presets or module:Hook, baseline first (default: none,sharp)")
     parser.add_argument(
@@ -50,8 +53,12 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace) -> int:
-    _validate_arguments(arguments)
-    variants, devices = _read_variants(arguments), _choose_devices(arguments)
+    experiment = read_experiment(arguments.experiment) if arguments.experiment else Experiment([], {}, [])
+    arguments = _merge_options(experiment, arguments)
+    variants = _read_variants(arguments, experiment)
+    arguments.trainer = arguments.trainer or next(filter(None, (variant.trainer for variant in variants)), None)
+    _validate_arguments(arguments, variants)
+    devices = _choose_devices(arguments)
     duplicate_names = {variant.name for variant in variants} & {entry[0] for entry in arguments.run}
     require(not duplicate_names, f"--run {', '.join(duplicate_names)} is also a preset in --addons; rename the run")
     seeds = range(arguments.seed or 0, (arguments.seed or 0) + arguments.seeds)
@@ -61,14 +68,30 @@ def run(arguments: Namespace) -> int:
     given_runs = _read_given_runs(arguments.run, scene_name, seeds[0], device)
     if any(job.train for job in jobs):
         load_lpips(torch.device("cpu"))  # so that a failed download stops the command before any training
-    results = collect_results(jobs, run_jobs(jobs, devices), given_runs)
+    groups = {
+        title: [name for name, path in scenes.items() if path in {Path(os.path.abspath(member)) for member in members}]
+        for title, members in experiment.groups.items()
+    }
+    results = collect_results(jobs, run_jobs(jobs, devices), given_runs, groups)
     if given_runs:
         require_same_ground_truth(results.runs[-len(given_runs) - 1 :])
     write_report(results, arguments.output)
     _print_results(results)
     print(f"Wrote the report to {arguments.output / PAGE_FILENAME}")
     statuses = {problem["status"] for problem in results.problems}
-    return 1 if "failed" in statuses else DEGRADED_EXIT_STATUS if statuses else 0
+    return 1 if statuses - {"degraded"} else DEGRADED_EXIT_STATUS if statuses else 0
+
+
+def _merge_options(experiment: Experiment, arguments: Namespace) -> Namespace:
+    """The command line overrides the file's options, and adds to those that can be repeated."""
+    parser = RaisingParser("gs-addons compare", allow_abbrev=False)
+    add_arguments(parser)
+    merged, defaults = parser.parse_args(experiment.options), vars(parser.parse_args([]))
+    for name, value in vars(arguments).items():
+        if value != defaults.get(name):
+            setattr(merged, name, getattr(merged, name) + value if isinstance(value, list) else value)
+    merged.scenes = merged.scenes or [path for paths in experiment.groups.values() for path in paths]
+    return merged
 
 
 def _name_scenes(paths: Sequence[Path]) -> Dict[str, Path]:
@@ -80,7 +103,7 @@ def _name_scenes(paths: Sequence[Path]) -> Dict[str, Path]:
     return dict(zip(names, absolute_paths))
 
 
-def _validate_arguments(arguments: Namespace) -> None:
+def _validate_arguments(arguments: Namespace, variants: Sequence[Variant]) -> None:
     require_number("--seeds", arguments.seeds, 1, integer=True)
     require_number("--seed", arguments.seed or 0, 0, 2**32 - arguments.seeds, integer=True)
     require(all(len(entry) > 1 for entry in arguments.run), "--run takes a name and at least one output directory")
@@ -92,12 +115,19 @@ def _validate_arguments(arguments: Namespace) -> None:
         has_built_in_option = arguments.max_side is not None or arguments.densify
         require(not has_built_in_option, "--max-side and --densify do not apply to --trainer; pass its own --flags")
     else:
-        require(not (arguments.flags or arguments.python), "--flags and --python need --trainer")
+        has_flags = arguments.flags or any(variant.flags for variant in variants)
+        require(not (has_flags or arguments.python), "--flags and --python need --trainer")
     require(not arguments.output.is_file(), f"--output {arguments.output} is a file; pass a directory")
     validate_report_directory(arguments.output)
 
 
-def _read_variants(arguments: Namespace) -> List[Variant]:
+def _read_variants(arguments: Namespace, experiment: Experiment) -> List[Variant]:
+    counts = {name: getattr(arguments, name) for name in COUNT_NAMES}
+    if experiment.rows:
+        require(
+            not (arguments.presets or arguments.variant), "the experiment has variants; omit --addons and --variant"
+        )
+        return experiment.build_variants(arguments.addons_set, counts)
     default_specs = [] if arguments.variant or arguments.run else [BASELINE_NAME, "sharp"]
     specs = [*(arguments.presets.split(",") if arguments.presets else default_specs), *arguments.variant]
     require(specs or not arguments.trainer, "--trainer with --run also needs --addons or --variant")
@@ -105,7 +135,7 @@ def _read_variants(arguments: Namespace) -> List[Variant]:
         return []
     # With the built-in trainer, the first of --addons is the baseline.
     specs = [BASELINE_NAME] * bool(arguments.trainer or not arguments.presets) + specs
-    return parse_variants(specs, arguments.addons_set, {name: getattr(arguments, name) for name in COUNT_NAMES})
+    return parse_variants(specs, arguments.addons_set, counts)
 
 
 def _choose_devices(arguments: Namespace) -> List[str]:
@@ -129,7 +159,7 @@ def _plan_built_in_jobs(
         run_arguments = Namespace(**{**vars(arguments), **overrides, "seed": seed})
         config = read_settings(run_arguments)
         config = shorten_run(run_arguments, config, len(load_cached_scene(scene, config.max_side).views))
-        jobs.append(plan_built_in_job(name, scene, variant, config, arguments.output, len(scenes) <= 1))
+        jobs.append(plan_built_in_job(name, scene, variant, config, arguments.output))
     return jobs
 
 
@@ -138,12 +168,21 @@ def _plan_external_jobs(
 ) -> List[Job]:
     python = shutil.which(arguments.python or sys.executable)
     require(python, f"--python {arguments.python} is not an executable file")
-    trainer = ExternalTrainer(arguments.trainer, str(python), arguments.output)
+    paths = {variant.name: Path(variant.trainer or arguments.trainer) for variant in variants}
+    trainers = {
+        path: ExternalTrainer(path, os.path.abspath(str(python)), arguments.output) for path in set(paths.values())
+    }
     values = {name: getattr(arguments, name) for name in ("sh_degree", "densify_grad_threshold")}
     shared_flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    flags = _split_flags(arguments.flags, list(scenes))
-    plans = (trainer.plan_jobs(name, scenes[name], variants, seeds, shared_flags + flags[name]) for name in scenes)
-    return list(itertools.chain.from_iterable(plans))
+    flags = {variant.name: _split_flags([*arguments.flags, *variant.flags], list(scenes)) for variant in variants}
+    jobs = []
+    for name, scene in scenes.items():
+        require(scene.is_dir(), f"the scene directory {scene} does not exist")
+        digest = hash_scene(scene)
+        for seed, variant in itertools.product(seeds, variants):
+            trainer, run_flags = trainers[paths[variant.name]], shared_flags + flags[variant.name][name]
+            jobs.append(trainer.plan_job(name, scene, digest, variant, seed, run_flags))
+    return jobs
 
 
 def _split_flags(texts: Sequence[str], scene_names: Sequence[str]) -> Dict[str, List[str]]:

@@ -10,7 +10,8 @@ from ..common.counts import parse_count
 from ..common.errors import AddonsError, require, require_number
 from ..core.scores import SCORE_FUNCTIONS
 from ..engine.run_record import DEGRADED_EXIT_STATUS
-from ..model_io.formats import FORMATS, PLY, detect_format
+from ..model_io.formats import FORMATS, PLY, SOG, detect_format
+from ..model_io.sog_reader import SOG_METADATA_FILENAME
 from ..pruning.job import PruneRequest, prune_model
 from ..pruning.metadata import find_model
 from ..pruning.output import OutputRequest
@@ -100,6 +101,6 @@ def _resolve_output(model: Path, output: Optional[Path], overwrite: bool) -> Out
         directory.is_dir() or not (directory.exists() or directory.suffix[1:].isalpha()),
         f"--output {directory} is neither a directory nor a supported format: {', '.join(FORMATS)}",
     )
-    extension = detect_format(model) or PLY
+    extension = SOG if model.name == SOG_METADATA_FILENAME else detect_format(model) or PLY
     stem = model.name[: -len(extension)] if detect_format(model) else model.stem
     return OutputRequest(directory / f"{stem}_pruned{extension}", True)

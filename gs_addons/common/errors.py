@@ -1,11 +1,18 @@
 """The exception for user errors, and validation functions that raise it."""
 
+import argparse
 import math
 import numbers
+from typing import NoReturn
 
 
 class AddonsError(ValueError):
     """An invalid setting or input. The message is one line that names the cause and the fix."""
+
+
+class RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise AddonsError(f"{message}; see {self.prog} --help")
 
 
 def require(condition: object, message: str) -> None:

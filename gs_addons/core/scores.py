@@ -11,7 +11,6 @@ from tqdm import tqdm
 from ..common.errors import AddonsError
 from ..common.log import logger
 from ..ops.photometric import compute_window_means
-from .floaters import find_floaters
 from .renderer import UnrenderableViews, resize_image, resize_mask
 from .run import Run
 
@@ -50,12 +49,11 @@ def compute_detail_scores(run: Run, views: Optional[Sequence[Any]] = None) -> Te
 
     Neighbors can learn to replace smooth content, and high contrast hides errors. Gaussians that mostly cover masked
     pixels score lower, because no loss constrains them there.
-    If `views` is not given, floaters score 0: they fit one or two training images and degrade nearby novel views.
     """
     if not run.renderer.has_target_images:
         return compute_removal_scores(run, views)
-    scorer, camera_centers = _ViewScorer(run, views), []
-    scores, masked_scores, visibility_counts = (torch.zeros_like(run.primitives.opacity_logits) for _ in range(3))
+    scorer = _ViewScorer(run, views)
+    scores, masked_scores = (torch.zeros_like(run.primitives.opacity_logits) for _ in range(2))
     for view in scorer:
         with scorer.render_view(view) as (image, compute_change):
             mask = resize_mask(run.renderer.get_mask(view), image.shape[1:])
@@ -64,16 +62,11 @@ def compute_detail_scores(run: Run, views: Optional[Sequence[Any]] = None) -> Te
             noise = _apply_detail_weights(target, _sample_signs(run, image))
             change = compute_change(noise if mask is None else noise.masked_fill(~mask, 0))
         scores += change
-        visibility_counts += change > 0
         if mask is not None and not mask.all():
             with scorer.render_view(view) as (_, compute_change):
                 masked_scores += compute_change(noise.masked_fill_(mask, 0))
-        if hasattr(view, "camera_center"):
-            camera_centers.append(view.camera_center.to(scores))
     scores = scorer.estimate_unsampled_scores(scores)
     scores *= (scores / (scores + masked_scores)).nan_to_num_(0) ** _UNMASKED_POWER
-    if camera_centers and not views and not scorer.is_sample:
-        scores.masked_fill_(find_floaters(run.primitives.means, visibility_counts, camera_centers), 0)
     return _validate_scores(run, scores)
 
 

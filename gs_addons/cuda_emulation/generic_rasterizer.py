@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.errors import require
 from ..common.log import logger
 from ..patching.call_sites import OutputTarget, find_output_targets
 from ..rasterizer import GaussianRasterizer
@@ -76,6 +77,10 @@ class _Outputs:
         self._raster = rasterize_gaussians(settings, options, **inputs)
         # The fork may read the gradients of its additional inputs, so connect them to the graph.
         image = sum((0 * tensor.sum() for tensor in extras.values() if tensor.requires_grad), self._raster.image)
+        for tensor in extras.values():  # a temporary zero tensor collects a score in its gradient
+            if type(tensor) is Tensor and tensor.is_leaf and tensor.requires_grad and not tensor.any():
+                is_per_row = tensor.numel() == len(self._raster.radii)
+                image = image + (tensor.view(-1, 1) * self._raster.pixel_counts).sum() if is_per_row else image
         self._image = F.pad(image, (0, 0, 0, 0, 0, image_channels - 3), value=1.0)
         self._features = [t for name, t in extras.items() if t.dim() > 1 and not name.startswith("means2D")]
 
@@ -83,6 +88,9 @@ class _Outputs:
         return iter(self._build_outputs(_get_frame_targets(sys._getframe(1)) or _DEFAULT_TARGETS))
 
     def __getitem__(self, index: int) -> Tensor:
+        require(
+            isinstance(index, int), f"the trainer reads its rasterizer's output {index!r}, which --cpu cannot emulate"
+        )
         extra_targets = [*_get_frame_targets(sys._getframe(1)), OutputTarget("_", 0)][: index >= len(_DEFAULT_TARGETS)]
         return self._build_outputs([*_DEFAULT_TARGETS, *extra_targets])[min(index, len(_DEFAULT_TARGETS))]
 

@@ -25,7 +25,7 @@ from .views import View
 MAX_VIEWS = 100_000
 MAX_PIXELS = 500_000_000
 MAX_CACHED_BYTES = 4e9  # above this, images are read from disk on every access
-_ASPECT_TOLERANCE = 0.02
+_ASPECT_TOLERANCE, _DEFAULT_MAX_WIDTH = 0.02, 1600
 _SUFFIXES = ".png", ".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".bmp"
 
 
@@ -40,6 +40,7 @@ class CameraInfo(NamedTuple):
     pinhole: Pinhole
     mask: Optional[str] = None  # path of a mask image; black pixels are excluded
     has_transparency: bool = False  # alpha can mark empty space; otherwise it is a mask
+    resolution: Optional[float] = None  # 3DGS's -r; if set, the image is resized as 3DGS does
 
 
 class SceneInfo(NamedTuple):
@@ -145,6 +146,14 @@ def scale_size(size: Sequence[float], scale: Sequence[float]) -> Tuple[int, int]
     return max(1, round(size[0] * scale[0])), max(1, round(size[1] * scale[1]))
 
 
+def compute_3dgs_size(width: float, height: float, resolution: float) -> Tuple[int, int]:
+    """`resolution` is a divisor, a width, or negative for a width of at most 1,600."""
+    if resolution in (1, 2, 4, 8):
+        return scale_size((width, height), (1 / resolution, 1 / resolution))
+    divisor = max(1, width / _DEFAULT_MAX_WIDTH) if resolution < 0 else width / resolution
+    return max(1, int(width / divisor)), max(1, int(height / divisor))
+
+
 def _compute_scale(camera: CameraInfo, size: Tuple[int, int], max_side: int) -> Tuple[float, float]:
     """Return the x and y scale from camera pixels to training image pixels."""
     pinhole, (width, height) = camera.pinhole, size
@@ -159,6 +168,9 @@ def _compute_scale(camera: CameraInfo, size: Tuple[int, int], max_side: int) -> 
         f"{camera.name} is {width}×{height} but its camera is {camera_width:g}×{camera_height:g}; "
         "the aspect ratios must match, so use the unrotated images that the poses were computed from",
     )
+    if camera.resolution is not None:
+        width, height = compute_3dgs_size(width, height, camera.resolution)
+        return width / camera_width, height / camera_height
     scale_x, scale_y = width / camera_width, height / camera_height
     downscale = min(1, max_side / max(pinhole.size[0] * scale_x, pinhole.size[1] * scale_y))
     return scale_x * downscale, scale_y * downscale
@@ -167,13 +179,14 @@ def _compute_scale(camera: CameraInfo, size: Tuple[int, int], max_side: int) -> 
 def _read_pixels(images: ImageDirectory, camera: CameraInfo, scale: Tuple[float, float]) -> Tensor:
     """Return uint8 pixels in the channel layout of `View`."""
     size, transparency = scale_size(_get_source_size(camera.pinhole), scale), None
+    resampling = Image.Resampling.LANCZOS if camera.resolution is None else Image.Resampling.BICUBIC
     with images.open_image(camera.name) as file:
         image = _convert_to_8bit(file)
     if camera.has_transparency and image.mode == "RGBA":
         alpha = image.getchannel("A")
-        transparency = ImageOps.invert(alpha).resize(size, Image.Resampling.LANCZOS)
+        transparency = ImageOps.invert(alpha).resize(size, resampling)
         image = ImageChops.multiply(image.convert("RGB"), alpha.convert("RGB"))
-    image = image.resize(size, Image.Resampling.LANCZOS)
+    image = image.resize(size, resampling)
     if camera.mask:
         with images.open_image(camera.mask) as file:
             mask = file.convert("L").point(lambda value: 255 * (value > 0))

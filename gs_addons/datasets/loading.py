@@ -41,7 +41,11 @@ def read_scene_info(directory: Path, model_directory: Optional[Path] = None) -> 
         return read_colmap(directory, model_directory or models[0])
     if transforms_path is not None:
         return read_transforms(transforms_path)
-    raise AddonsError(f"{directory} has no sparse/0/cameras.bin, cameras.txt or transforms.json; pass the scene's root")
+    raise AddonsError(
+        f"{directory} has no camera poses: no sparse/0/cameras.bin, cameras.txt or transforms.json. Pass the scene's "
+        "root, or put the photos in SCENE/images and compute their poses with COLMAP: colmap automatic_reconstructor "
+        "--workspace_path SCENE --image_path SCENE/images --dense 0"
+    )
 
 
 def build_scene(directory: Path, scene_info: SceneInfo, max_side: int) -> Scene:

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable, List, Optional, Sequence, Tuple, TypeVar, Union
+from typing import Any, Callable, List, Optional, Sequence, Tuple, TypeVar, Union
 
 import torch
 from torch import Tensor
@@ -39,6 +39,8 @@ class View:
         self._pixels = pixels
         self.background: Optional[Tensor] = None  # [3]; None is black
         self.is_antialiased, self.near_plane = False, NEAR_PLANE
+        self.kernel_size: Optional[float] = None  # the variance of Mip-Splatting's 2D filter, which replaces 3DGS's
+        self.exposure: Optional[Tensor] = None  # [3,4], 3DGS's affine color transform of the render
         self.image_width, self.image_height = width, height = size
         self.world_to_camera, self.intrinsics = world_to_camera.float(), intrinsics.float()
         self.tan_x, self.tan_y = 0.5 * width / float(intrinsics[0, 0]), 0.5 * height / float(intrinsics[1, 1])
@@ -80,11 +82,12 @@ class View:
 
     def replace_camera(self, world_to_camera: Tensor, intrinsics: Tensor) -> View:
         view = View(self.image_name, world_to_camera, intrinsics, self._pixels, self.size)
-        view.is_antialiased, view.near_plane = self.is_antialiased, self.near_plane
+        view.is_antialiased, view.kernel_size, view.near_plane = self.is_antialiased, self.kernel_size, self.near_plane
+        view.exposure = None if self.exposure is None else self.exposure.to(world_to_camera.device)
         return view if self.background is None else view.replace_background(self.background)
 
-    def replace_settings(self, **settings: Union[bool, float]) -> View:
-        """Return a copy with another `is_antialiased` or `near_plane`."""
+    def replace_settings(self, **settings: Any) -> View:
+        """Return a copy with another `is_antialiased`, `kernel_size`, `near_plane` or `exposure`."""
         view = copy.copy(self)
         vars(view).update(settings)
         return view

@@ -1,11 +1,12 @@
 """The run record: one JSON file that describes a run and its outcome."""
 
+import contextlib
 import dataclasses
 import functools
-import importlib
 import json
 import math
 import platform
+import re
 import subprocess
 import sys
 import time
@@ -135,10 +136,16 @@ def _read_commit(script: Path) -> Optional[str]:
 
 
 def _measure_peak_memory(device: torch.device) -> int:
-    """Allocated bytes on a GPU, otherwise the resident set size. It is 0 on a Windows CPU."""
+    """Allocated bytes on a GPU, otherwise the resident set size. It is 0 on a CPU without Linux."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return 0
-    resource = importlib.import_module("resource")
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    with contextlib.suppress(OSError, IndexError):  # unlike `getrusage`, this excludes the parent's peak
+        return 1024 * int(re.findall(rb"VmHWM:\s*(\d+)", Path("/proc/self/status").read_bytes())[0])
+    return 0
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")

@@ -54,12 +54,15 @@ class IntrospectedTensors(ModelTensors):
         """Include in every edit the loop's per-row variables, and those of its objects that reference the model."""
         variables = get_variables().items()
         names = [name for name, value in variables if isinstance(value, Tensor) and value.shape[:1] == (self.count,)]
-        objects = {name: _get_attributes(value) for name, value in variables}
-        helpers = {name: members for name, members in objects.items() if any(m is self.model for m in members.values())}
-        self._get_loop_variables = lambda: {
-            **{f"loop.{name}": get_variables().get(name) for name in names},
-            **{f"loop.{name}.{key}": value for name, members in helpers.items() for key, value in members.items()},
-        }
+
+        def get_loop_variables() -> Dict[str, Any]:
+            current = dict(get_variables())  # a later phase may create such an object
+            objects = {name: _get_attributes(value) for name, value in current.items()}
+            helpers = {name: items for name, items in objects.items() if any(v is self.model for v in items.values())}
+            members = {f"loop.{name}.{key}": value for name, items in helpers.items() for key, value in items.items()}
+            return {**{f"loop.{name}": current.get(name) for name in names}, **members}
+
+        self._get_loop_variables = get_loop_variables
 
     def _get_variables(self) -> Dict[str, Any]:
         return {**super()._get_variables(), **self._get_loop_variables()}

@@ -27,7 +27,7 @@ from .ply import (
     write_ply_rows,
 )
 from .sog import write_sog
-from .sog_reader import read_sog
+from .sog_reader import SOG_METADATA_FILENAME, read_sog
 from .spz import read_spz, write_spz
 from .stored_model import StoredModel, validate_declared_count
 
@@ -44,21 +44,19 @@ def detect_format(path: Path) -> Optional[str]:
 
 
 def read_model(path: Path) -> StoredModel:
-    extension = detect_format(path)
+    extension = SOG if path.name == SOG_METADATA_FILENAME else detect_format(path)
     ply = None if extension in (SPZ, SOG) else open_ply(path, "model")
     values = None if ply is None or "chunk" in ply else read_parameters(ply, path, np.float64)
     try:
         if ply is None:
             model = read_spz(path) if extension == SPZ else read_sog(path)
         else:
-            validate_declared_count(ply["vertex"].count, path)
+            validate_declared_count(ply["vertex"].count, path.stat().st_size)
             comments = read_comments(ply)
             model = StoredModel(
                 values or decode_compressed_ply(ply), comments, any(map(_ANTIALIASED_COMMENT.fullmatch, comments))
             )
             model = model._replace(extra_fields=find_extra_fields(ply), ply=ply) if values else model
-    except MemoryError as error:
-        raise AddonsError(f"cannot read the model {path}: out of memory") from error
     except Exception as error:  # each decoder raises different exception types
         cause = f"missing key {error}" if isinstance(error, KeyError) else error
         raise AddonsError(f"cannot read the model {path} ({cause}); export it again") from error
@@ -79,7 +77,10 @@ def write_model(path: Path, values: Mapping[str, Tensor], source: StoredModel, r
     model = source._replace(values={name: tensor.detach().cpu() for name, tensor in values.items()}, comments=comments)
     if not source.spz_extensions:  # they refer to the input's origin
         model = _recenter_model(model)
-    dropped = list(source.extra_fields)
+    dropped = [
+        *source.extra_fields,
+        *[f"the SOG tag {source.sog_model!r}"] * bool(source.sog_model and extension != SOG),
+    ]
     if extension == SPZ:
         dropped += [
             f"the comment {comment!r}"

@@ -65,8 +65,8 @@ def write_sog(file: BinaryIO, model: StoredModel) -> None:
         "quats": {"files": ["quats.webp"]},
         "sh0": {"codebook": color_codebook.levels.tolist(), "files": ["sh0.webp"]},
     }
-    if model.is_antialiased:
-        meta["model"] = "antialiased"
+    if model.sog_model or model.is_antialiased:
+        meta["model"] = model.sog_model or "antialiased"
     if model.comments:
         meta["comments"] = list(model.comments)
     if sh_count:

@@ -1,16 +1,20 @@
-"""Reads PlayCanvas SOG 1 to 3."""
+"""Reads PlayCanvas SOG 1 to 3, as an archive or as meta.json with its textures beside it."""
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import math
+import re
 import zipfile
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Callable, Dict
+from unittest import mock
 
 import numpy as np
-from PIL.WebPImagePlugin import WebPImageFile
+from PIL import Image
 from scipy.special import logit
 from torch import Tensor
 
@@ -19,6 +23,7 @@ from .packing import Arrays, decode_blocks, decode_smallest_three, transpose_row
 from .sog import FIRST_QUATERNION_TAG, PALETTE_WIDTH
 from .stored_model import StoredModel, validate_declared_count
 
+SOG_METADATA_FILENAME = "meta.json"
 _V3_OPAQUE_BYTE = 204
 _MAX_PALETTE_SIZE = 1 << 20
 _MAX_PADDING_PIXELS = 1 << 22
@@ -27,38 +32,51 @@ _TextureReader = Callable[[str, int], np.ndarray]  # from a name and a minimum p
 
 
 def read_sog(path: Path) -> StoredModel:
-    with zipfile.ZipFile(path) as archive:
-        entries = {PurePosixPath(entry.filename).name: entry for entry in archive.infolist()}
+    with contextlib.ExitStack() as stack:
+        if path.name == SOG_METADATA_FILENAME:
+            entries = {entry.name: (entry.lstat().st_size, entry.read_bytes) for entry in path.parent.iterdir()}
+        else:
+            archive = stack.enter_context(zipfile.ZipFile(path))
+            entries = {
+                PurePosixPath(e.filename).name: (e.file_size, partial(archive.read, e)) for e in archive.infolist()
+            }
+        stack.enter_context(mock.patch.object(Image, "MAX_IMAGE_PIXELS", None))  # it is below MAX_GAUSSIANS
 
         def read_entry(name: str, max_size: int) -> bytes:
             require(name in entries, f"it lacks {name}")
-            require(entries[name].file_size <= max_size, f"{name} is over the limit of {max_size:,} bytes")
-            return archive.read(entries[name])
+            size, read_bytes = entries[name]
+            require(size <= max_size, f"{name} is over the limit of {max_size:,} bytes")
+            return read_bytes()
 
         def read_texture(name: str, min_pixels: int) -> np.ndarray:
             max_pixels = 2 * min_pixels + _MAX_PADDING_PIXELS
-            # Image.open has a process-wide pixel limit, which is below MAX_GAUSSIANS.
-            image = WebPImageFile(io.BytesIO(read_entry(PurePosixPath(name).name, 5 * max_pixels)))
+            image = Image.open(io.BytesIO(read_entry(PurePosixPath(name).name, 5 * max_pixels)))
             limits = f"the limits are {min_pixels:,} to {max_pixels:,} pixels"
             require(
                 min_pixels <= image.width * image.height <= max_pixels, f"{name} has the size {image.size}; {limits}"
             )
-            pixels = image.tobytes("raw", "RGBA" if image.mode == "RGBA" else "RGBX")
+            pixels = image.tobytes("raw", "RGBX") if image.mode == "RGB" else image.convert("RGBA").tobytes()
             return np.frombuffer(pixels, np.uint8).reshape(image.height, image.width, 4)
 
-        meta = json.loads(read_entry("meta.json", _MAX_METADATA_BYTES))
+        meta = json.loads(read_entry(SOG_METADATA_FILENAME, _MAX_METADATA_BYTES))
         version = meta.get("version", 1)
         require(version in (1, 2, 3), f"SOG version {version} is not supported; expected 1 to 3")
         count = meta["means"]["shape"][0] if version == 1 else meta["count"]
-        validate_declared_count(count, path)
+        validate_declared_count(count, get_model_size(path))
         values = _decode_textures(meta, count, read_texture)
     extra_fields = [field["name"] for texture in meta.get("blind", ()) for field in texture["fields"]]
     extra_fields += ["extras"] * ("extras" in meta)
     extra_fields += ["opacity above 1"] * (meta.get("opacity", {}).get("max", 1) > 1)
     comments = [line for comment in meta.get("comments", ()) for line in str(comment).splitlines()]
-    return StoredModel(
-        values, comments, meta.get("model") == "antialiased" or bool(meta.get("antialias")), extra_fields
-    )
+    tag = meta.get("model", "antialiased" if meta.get("antialias") else None)
+    is_antialiased = tag == "antialiased"
+    return StoredModel(values, comments, is_antialiased, extra_fields, sog_model=None if is_antialiased else tag)
+
+
+def get_model_size(path: Path) -> int:
+    """In bytes, with the textures of an unbundled SOG model."""
+    names = re.findall(r'"([^"/]+\.\w+)"', path.read_text("utf-8")) if path.name == SOG_METADATA_FILENAME else []
+    return sum(file.stat().st_size for file in {path, *map(path.with_name, names)} if file.is_file())
 
 
 def _dequantize_bytes(attribute: Dict[str, Any], pixels: np.ndarray) -> np.ndarray:

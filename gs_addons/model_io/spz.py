@@ -14,6 +14,7 @@ import torch
 from scipy.special import expit, logit
 
 from ..common.errors import require
+from ..common.log import logger
 from .packing import (
     Arrays,
     convert_blocks,
@@ -37,6 +38,8 @@ _COORDINATE_SYSTEM_TYPE, _ORIGIN_TYPE = 0xADBE0003, 0x47410001  # the latter is 
 _PRESERVED_TYPES = 0xADBE0002, _COORDINATE_SYSTEM_TYPE, 0xADBE0005, 0x4E530001
 _MAX_EXTENSION_BYTES = 1 << 28
 _MAGNITUDE_BITS, _MAX_FRACTIONAL_BITS = 23, 20  # of fixed-point positions
+_STEPS_PER_DEVIATION, _SAMPLE_SIZE = 16, 10_000  # the position precision that a median Gaussian needs
+_MIN_RADIUS_RATIO = 10  # of an outlier's new distance to the size of the scene, which bounds its parallax
 _COLOR_SCALE = 0.15
 _ROTATION_WIDTHS = 2, 1, 9, 1, 9, 1, 9  # the index of the largest component, then three signs and magnitudes
 # The directions of x, y and z: right or left, up or down, forward or back. PLY uses RDF.
@@ -95,7 +98,7 @@ def read_spz(path: Path) -> StoredModel:
         magic, version, count, degree, bits, flags, stream_count = _HEADER.unpack(_read_exactly(stream, _HEADER.size))
         require(magic == b"NGSP", "it has no SPZ header")
         require(1 <= version <= 4 and degree <= 4, f"SPZ version {version} with SH degree {degree} is not supported")
-        validate_declared_count(count, path)
+        validate_declared_count(count, path.stat().st_size)
         row_sizes = 6 if version == 1 else 9, 1, 3, 3, 3 if version < 3 else 4, 3 * ((degree + 1) ** 2 - 1)
         if version < 4:
             sections = [_read_exactly(stream, count * size) for size in row_sizes]
@@ -167,8 +170,29 @@ def _encode_sections(arrays: Arrays, fractional_bits: int) -> Arrays:
     }
 
 
+def _pull_in_outliers(arrays: Arrays) -> Arrays:
+    """The largest coordinate sets the step of all positions. Scaling a Gaussian about a viewer preserves its image."""
+    sample = slice(None, None, len(arrays["xyz"]) // _SAMPLE_SIZE + 1)
+    step = math.exp(min(20.0, np.median(arrays["scaling"][sample].max(1)))) / _STEPS_PER_DEVIATION
+    center, limit = np.median(arrays["xyz"][sample], 0), 0.99 * 2.0 ** (_MAGNITUDE_BITS + math.frexp(step)[1] - 1)
+    radius = max(limit - np.abs(center).max(), 0)
+    if radius < _MIN_RADIUS_RATIO * np.quantile(np.abs(arrays["xyz"][sample] - center).max(1), 0.9):
+        return arrays
+    rows = np.flatnonzero(((arrays["xyz"] > limit) | (arrays["xyz"] < -limit)).any(1))
+    if not len(rows):
+        return arrays
+    logger.warning("moved and shrank %d distant Gaussians, to keep SPZ's position precision for the others", len(rows))
+    positions, log_scales = arrays["xyz"].copy(), arrays["scaling"].copy()
+    factors = radius / np.abs(positions[rows] - center).max(1, keepdims=True)
+    positions[rows], log_scales[rows] = (
+        center + factors * (positions[rows] - center),
+        log_scales[rows] + np.log(factors),
+    )
+    return {**arrays, "xyz": positions, "scaling": log_scales}
+
+
 def write_spz(file: BinaryIO, model: StoredModel) -> None:
-    arrays, axes = convert_to_arrays(model.values), model.spz_axes or _DEFAULT_AXES
+    arrays, axes = _pull_in_outliers(convert_to_arrays(model.values)), model.spz_axes or _DEFAULT_AXES
     count, max_coordinate = len(arrays["xyz"]), float(max(arrays["xyz"].max(), -arrays["xyz"].min()))
     bits = min(_MAX_FRACTIONAL_BITS, _MAGNITUDE_BITS - math.frexp(max_coordinate)[1])
     require(bits > 0, f"SPZ cannot store a coordinate of {max_coordinate:g}; write a .ply")

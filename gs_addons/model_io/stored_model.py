@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Dict, NamedTuple, Optional, Sequence
 
 from plyfile import PlyData
@@ -23,6 +22,7 @@ class StoredModel(NamedTuple):
     ply: Optional[PlyData] = None  # the source of `extra_fields`; plain PLY only
     spz_axes: Optional[str] = None  # the axes in which an SPZ file stores `values`
     spz_extensions: Sequence[bytes] = ()  # complete records
+    sog_model: Optional[str] = None  # the rendering mode that a SOG file declares, unless it is "antialiased"
 
     @property
     def origin(self) -> Tensor:
@@ -30,10 +30,9 @@ class StoredModel(NamedTuple):
         return parse_origin(self.comments)
 
 
-def validate_declared_count(count: int, path: Path) -> None:
+def validate_declared_count(count: int, size: int) -> None:
     """Call before allocating. No format compresses a trained model to less than one byte per Gaussian."""
     require(count > 0, "it has no Gaussians")
     require(count <= MAX_GAUSSIANS, f"it declares {count:,} Gaussians, over the limit of {MAX_GAUSSIANS:,}")
-    size = path.stat().st_size
     message = f"it declares {count:,} Gaussians in {size:,} bytes, over the limit of one per byte"
     require(count <= max(size, _ALWAYS_ALLOWED_COUNT), message)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from typing import Any, Callable, ContextManager, Dict, Iterable, Iterator, List, Optional, Tuple, TypeVar, cast
 
 import torch
@@ -104,10 +105,12 @@ def has_driver(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is None
 
 
+_MEMORY_ERROR_PATTERN = re.compile(r"(?i)(out of|allocate|insufficient) memory|bad_alloc|can't start new thread")
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # torch 1.12 has no OutOfMemoryError, and the CPU allocator never raises one.
-    message = str(error)
-    return isinstance(error, MemoryError) or "out of memory" in message or "can't allocate memory" in message
+    return isinstance(error, MemoryError) or bool(_MEMORY_ERROR_PATTERN.search(str(error)))
 
 
 def disable_autocast(device: torch.device) -> ContextManager:

@@ -6,8 +6,8 @@ from typing import Any, List, Mapping, Sequence
 
 
 def _read_argument_classes(script: Path) -> bytes:
-    path = script.parent / "arguments" / "__init__.py"
-    return path.read_bytes() if path.is_file() else b""
+    paths = (parent / "arguments" / "__init__.py" for parent in list(script.absolute().parents)[:2])
+    return next((path.read_bytes() for path in paths if path.is_file()), b"")
 
 
 def _find_flag_names(source: bytes) -> List[str]:

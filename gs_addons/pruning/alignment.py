@@ -32,6 +32,7 @@ _MIN_CORRELATIONS = (0.7, 0.3), (0.85, 0.15)
 _MIN_ESTIMATED_CORRELATIONS = ((0.9, 0.6),)  # a search over all frames can find a near symmetry of the scene
 _MAX_REFINED_ERROR_RATIO = 0.8  # a known frame is exact, unless refining it reduces the MSE by more
 _MAX_ERROR_RATIO = 2.0  # a larger MSE ratio between backgrounds means that the model depends on one of them
+_TAGGED_KERNEL_SIZE = 0.1  # in px²
 _MAX_PSNR_DIFFERENCE = 0.1  # in dB, from the PSNR that `train` recorded
 
 
@@ -73,8 +74,16 @@ def _reset_near_plane(view: View) -> View:
     return view if view.near_plane == NEAR_PLANE else view.replace_settings(near_plane=NEAR_PLANE)
 
 
-def _enable_antialiasing(view: View) -> View:
-    return view if view.is_antialiased else view.replace_settings(is_antialiased=True)
+def _set_filter(kernel_size: Optional[float], view: View) -> View:
+    is_unchanged = view.is_antialiased and view.kernel_size == kernel_size
+    return view if is_unchanged else view.replace_settings(is_antialiased=True, kernel_size=kernel_size)
+
+
+def apply_declared_filter(view: View, stored: StoredModel, metadata: TrainingMetadata) -> View:
+    """The trainer's settings take precedence over the file's tag, which denotes Mip-Splatting's filter."""
+    if metadata.is_antialiased:
+        return _set_filter(metadata.kernel_size, view)
+    return _set_filter(_TAGGED_KERNEL_SIZE, view) if stored.is_antialiased else view
 
 
 _VARIANTS = (
@@ -82,7 +91,10 @@ _VARIANTS = (
     _ViewVariant("a centered principal point", 0.99, _center_principal_point),
     _ViewVariant(f"a near plane of {NEAR_PLANE}", 0.99, _reset_near_plane),
 )
-_ANTIALIASING_VARIANT = _ViewVariant("antialiasing", 0.95, _enable_antialiasing)
+_FILTER_VARIANTS = (
+    _ViewVariant("3DGS's antialiasing", 0.95, functools.partial(_set_filter, None)),
+    _ViewVariant("Mip-Splatting's antialiasing", 0.95, functools.partial(_set_filter, _TAGGED_KERNEL_SIZE)),
+)
 
 
 def align_model(
@@ -96,8 +108,8 @@ def align_model(
 
     The frames are those that trainers use, or with `estimates_frame` any similarity transform of the scene's.
     """
-    if metadata.is_antialiased or interpretations[0].is_antialiased:
-        scene = dataclasses.replace(scene, views=list(map(_enable_antialiasing, scene.views)))
+    views = [apply_declared_filter(view, interpretations[0], metadata) for view in scene.views]
+    scene = dataclasses.replace(scene, views=views)
     candidate = _find_candidate(interpretations, scene, metadata, device, estimates_frame)
     if candidate is None:
         return None
@@ -125,7 +137,7 @@ def _find_candidate(
     estimates_frame: bool,
 ) -> Optional[_Candidate]:
     backgrounds = [metadata.background] if metadata.background else list(BACKGROUNDS)
-    possible_variants = [*_VARIANTS, _ANTIALIASING_VARIANT] if metadata.is_antialiased is None else _VARIANTS
+    possible_variants = [*_VARIANTS, *_FILTER_VARIANTS] if metadata.is_antialiased is None else _VARIANTS
 
     def create_model(stored: StoredModel, frame: CoordinateFrame) -> Gaussians:
         return create_trained_model(frame.build_transform(stored.origin).map_to_training(stored.values), 1.0, device)

@@ -17,6 +17,7 @@ from ..datasets.views import HOLD_OUT_EVERY, Scene, View
 from ..evaluation.lpips import load_lpips
 from ..evaluation.metrics import format_metrics
 from ..model_io.formats import PLY, detect_format, read_model
+from ..model_io.sog_reader import get_model_size
 from ..model_io.spz import list_axis_interpretations
 from ..model_io.stored_model import StoredModel
 from ..trainer.job import evaluate_model
@@ -25,6 +26,7 @@ from ..trainer.model import Gaussians
 from ..trainer.session import RunKey, read_checkpoint, run_training
 from .alignment import SceneAlignment
 from .comparison_image import build_comparison_image, write_comparison_image
+from .conversion_loss import MIN_CONVERSION_PSNR, measure_conversion_psnr
 from .encoding import ModelEncoder
 from .fine_tuning import FineTuner, ModelSubset, PruneConfig, PruneInput, prune_in_memory
 from .floater_detection import detect_floaters
@@ -80,7 +82,7 @@ def prune_model(request: PruneRequest, device: torch.device) -> str:
         alignment = align_to_images(list(list_axis_interpretations(stored)), metadata, bool(request.scene), device)
     except MissingSceneError as error:
         require(max_count == len(rows), f"{error}. To convert the model without pruning it, add --keep 100%")
-        _convert_model(request, stored, rows, input_count, str(error))
+        _convert_model(request, stored, rows, input_count, str(error), device)
         return "finished"
     has_images = alignment is not None
     if alignment is None:
@@ -94,7 +96,9 @@ def prune_model(request: PruneRequest, device: torch.device) -> str:
     alignment, lpips = alignment._replace(scene=alignment.scene.to(device)), load_lpips(device)
     scene, encoder = alignment.scene, ModelEncoder(alignment.stored, rows, alignment.transform, request.extension)
     full = ModelSubset(alignment.transform.map_to_training(alignment.stored.values), torch.arange(len(rows)))
-    metrics = evaluate_model(full.create_model(1.0, device), scene.test_views, lpips)
+    is_halved = has_images and metadata.holds_out_right_half and metadata.has_test_split
+    test_views = list(map(_crop_right_half, scene.test_views)) if is_halved else scene.test_views
+    metrics = evaluate_model(full.create_model(1.0, device), test_views, lpips)
     print(f"{_format_summary('before', input_count, request.model)}: {format_metrics(metrics)}", flush=True)
 
     build_targets: _TargetBuilder = preserve_edits if has_images else render_targets
@@ -106,6 +110,8 @@ def prune_model(request: PruneRequest, device: torch.device) -> str:
         max_count, source.subset.sh_degree, request.iterations, request.score, request.seed, alignment.is_transparent
     )
     run_key = _build_run_key(request.reduce_sh_degree(full).values, scene, config, request)
+    if metadata.is_3dgs:  # earlier releases stored these keys for images that they had resized differently
+        run_key["3dgs_data"] = [run_key.pop("data"), run_key.pop("size")]
     with reserve_output(request.output, run_key if config.is_fine_tuned else None) as output_path:
         checkpoint_path = get_checkpoint_path(output_path)
         result, status = _reduce_model(source, config, request, encoder, checkpoint_path, run_key)
@@ -113,9 +119,9 @@ def prune_model(request: PruneRequest, device: torch.device) -> str:
         if config.is_fine_tuned:
             checkpoint_path.unlink(missing_ok=True)
         written = encoder.read_file(output_path, device)
-    metrics = evaluate_model(written, scene.test_views, lpips)
+    metrics = evaluate_model(written, test_views, lpips)
     print(f"{_format_summary('after', len(written), output_path)}: {format_metrics(metrics)}")
-    print(f"Measured against {reference}\nWrote {output_path}", flush=True)
+    print(f"Measured against {'the right half of ' * bool(is_halved)}{reference}\nWrote {output_path}", flush=True)
     image = build_comparison_image(full.create_model(1.0, device), written, scene.test_views)
     try:
         print(f"Wrote {write_comparison_image(image, output_path, request.output.overwrite)}")
@@ -124,11 +130,21 @@ def prune_model(request: PruneRequest, device: torch.device) -> str:
     return status
 
 
+def _crop_right_half(view: View) -> View:
+    start, intrinsics = view.image_width // 2, view.intrinsics.clone()
+    intrinsics[0, 2] -= start
+    cropped = view.map_pixels(lambda pixels: pixels[..., start:])
+    cropped.image_width -= start
+    return cropped.replace_camera(view.world_to_camera, intrinsics)
+
+
 def _format_summary(stage: str, count: int, path: Path) -> str:
-    return f"{stage:<7}{count:>11,} Gaussians, {path.stat().st_size / 1e6:,.2f} MB"
+    return f"{stage:<7}{count:>11,} Gaussians, {get_model_size(path) / 1e6:,.2f} MB"
 
 
-def _convert_model(request: PruneRequest, stored: StoredModel, rows: Tensor, input_count: int, cause: str) -> None:
+def _convert_model(
+    request: PruneRequest, stored: StoredModel, rows: Tensor, input_count: int, cause: str, device: torch.device
+) -> None:
     subset = request.reduce_sh_degree(ModelSubset(stored.values, torch.arange(len(rows))))
     encoder = ModelEncoder(stored, rows, SimilarityTransform(1.0, torch.zeros(3)), request.extension)
     if request.max_bytes is not None:
@@ -139,7 +155,14 @@ def _convert_model(request: PruneRequest, stored: StoredModel, rows: Tensor, inp
         encoder.write_file(output_path, subset)
     print(_format_summary("before", input_count, request.model))
     print(_format_summary("after", len(rows), output_path))
-    print(f"Converted only. Nothing was cleaned or scored, because {cause}\nWrote {output_path}")
+    if request.extension != PLY or subset.values["f_rest"].shape != stored.values["f_rest"].shape:
+        output = read_model(output_path)
+        output.values["xyz"] += output.origin - stored.origin
+        psnr = measure_conversion_psnr(stored.values, output.values, device)
+        print(f"Close-up renders of the output match those of the input at {psnr:.1f} dB")
+        if psnr < MIN_CONVERSION_PSNR:
+            logger.warning("the conversion has visibly lost precision; write a .ply to keep the model intact")
+    print(f"Converted only. Nothing was cleaned, because {cause}\nWrote {output_path}")
 
 
 def _build_input(

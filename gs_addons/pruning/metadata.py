@@ -12,11 +12,11 @@ from typing import Any, Dict, List, NamedTuple, Optional, Tuple
 import torch
 
 from ..common.errors import AddonsError, require
-from ..datasets.images import CameraInfo
+from ..datasets.images import CameraInfo, compute_3dgs_size
 from ..datasets.lenses import Pinhole
+from ..model_io.sog_reader import SOG_METADATA_FILENAME
 from ..trainer.job import MODEL_FILENAME, read_metrics
 
-_DEFAULT_MAX_WIDTH = 1600  # as in 3DGS and the built-in trainer
 _MAX_PSNR_ROUNDING = 1e-3  # in dB
 
 
@@ -33,7 +33,10 @@ class TrainingMetadata(NamedTuple):
     psnr: Optional[float] = None  # of the trained model, on the test views of the scene with `digest`
     gaussian_count: Optional[int] = None  # of that model
     is_antialiased: Optional[bool] = None  # None means that it is detected from the images
+    kernel_size: Optional[float] = None  # Mip-Splatting's option
     is_3dgs: bool = False
+    holds_out_right_half: bool = False  # of the test views, as with 3DGS's --train_test_exp
+    exposure_path: Optional[Path] = None
     dataparser_path: Optional[Path] = None  # nerfstudio's dataparser_transforms.json
 
     def describes_model(self, count: int, psnr: Optional[float]) -> bool:
@@ -42,12 +45,7 @@ class TrainingMetadata(NamedTuple):
 
     def get_max_side(self, width: float, height: float) -> int:
         """Return the longer side of the training images, given the size of a source image."""
-        if self.max_side is not None:
-            return self.max_side
-        if self.resolution in (1, 2, 4, 8):
-            return max(1, round(max(width, height) / self.resolution))
-        max_width = _DEFAULT_MAX_WIDTH if self.resolution < 0 else self.resolution
-        return round(max(width, height) * min(1, max_width / width))
+        return self.max_side or max(compute_3dgs_size(width, height, self.resolution))
 
 
 def find_model(path: Path) -> Path:
@@ -55,6 +53,8 @@ def find_model(path: Path) -> Path:
     if not path.is_dir():
         require(path.is_file(), f"{path} does not exist; pass a model file or a training output directory")
         return path
+    if (path / SOG_METADATA_FILENAME).is_file() and not (path / MODEL_FILENAME).is_file():
+        return path / SOG_METADATA_FILENAME
     paths = [*path.glob(f"point_cloud/iteration_*/{MODEL_FILENAME}"), *path.glob(f"iteration_*/{MODEL_FILENAME}")]
     latest = max(paths, key=_rank_iteration, default=path / MODEL_FILENAME)
     require(latest.is_file(), f"no {MODEL_FILENAME} in {path} or its point_cloud/iteration_N; pass the model file")
@@ -78,7 +78,7 @@ def read_training_metadata(model: Path) -> TrainingMetadata:
             scene,
             is_demo,
             max_side=max_side,
-            has_test_split=True,
+            has_test_split=not settings.get("all_views"),
             digest=digest,
             psnr=metrics.get("psnr"),
             gaussian_count=metrics.get("gaussians"),
@@ -97,8 +97,11 @@ def read_training_metadata(model: Path) -> TrainingMetadata:
         image_directory=arguments.get("images"),
         resolution=arguments.get("resolution", -1),
         background="white" if arguments.get("white_background") else "black",
-        has_test_split=False if arguments.get("train_test_exp") else arguments.get("eval"),
-        is_antialiased=arguments.get("antialiasing"),
+        has_test_split=arguments.get("eval"),
+        is_antialiased=bool(arguments.get("kernel_size")) or arguments.get("antialiasing"),
+        kernel_size=arguments.get("kernel_size") or None,
+        holds_out_right_half=bool(arguments.get("train_test_exp") and arguments.get("eval")),
+        exposure_path=directory / "exposure.json" if (directory / "exposure.json").is_file() else None,
         is_3dgs=True,
         cameras_path=cameras_path,
     )
@@ -112,6 +115,17 @@ def _parse_cfg_args(path: Path) -> Dict[str, Any]:
         return {keyword.arg: ast.literal_eval(keyword.value) for keyword in literals}
     except (SyntaxError, AttributeError, ValueError) as error:
         raise AddonsError(f"cannot read {path} ({error}); move the file and pass the scene directory") from error
+
+
+def read_exposures(path: Path) -> Dict[str, torch.Tensor]:
+    """Return each [3,4] transform that is not the identity, by image name."""
+    try:
+        exposures = {
+            name: torch.tensor(rows).float().view(3, 4) for name, rows in json.loads(path.read_bytes()).items()
+        }
+    except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+        raise AddonsError(f"cannot read {path} ({error}); expected a 3×4 matrix for each image name") from error
+    return {name: exposure for name, exposure in exposures.items() if not torch.equal(exposure, torch.eye(3, 4))}
 
 
 def read_cameras(path: Path) -> List[CameraInfo]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path, PureWindowsPath
 from typing import Iterator, Optional, Sequence
 
@@ -16,9 +17,9 @@ from ..datasets.views import Scene, View
 from ..model_io.stored_model import StoredModel
 from ..trainer.model import Gaussians, create_trained_model
 from ..trainer.rendering import render_model
-from .alignment import SceneAlignment, align_model
+from .alignment import SceneAlignment, align_model, apply_declared_filter
 from .frames import SimilarityTransform
-from .metadata import TrainingMetadata, read_cameras
+from .metadata import TrainingMetadata, read_cameras, read_exposures
 from .targets import BACKGROUNDS, render_targets
 
 _DEMO_MAX_SIDE = 256
@@ -84,7 +85,16 @@ def _load_training_scene(directory: Path, model_directory: Optional[Path], metad
     size = next((image_directory.read_size(name) for name in names if image_directory.find_image(name)), (1, 1))
     if scene_info.points is not None and not len(scene_info.points[0]):  # pruning needs no points
         scene_info = scene_info._replace(points=None)
-    return build_scene(directory, scene_info, metadata.get_max_side(*size))
+    if metadata.is_3dgs and metadata.max_side is None:
+        cameras = [camera._replace(resolution=metadata.resolution) for camera in scene_info.cameras]
+        scene_info = scene_info._replace(cameras=cameras)
+    scene = build_scene(directory, scene_info, metadata.get_max_side(*size))
+    exposures = read_exposures(metadata.exposure_path) if metadata.exposure_path else {}
+    if exposures:
+        logger.info("applying the exposures in %s to the renders", metadata.exposure_path)
+    found = (exposures.get(view.image_name, exposures.get(Path(view.image_name).stem)) for view in scene.views)
+    views = [view.replace_settings(exposure=exposure) for view, exposure in zip(scene.views, found)]
+    return dataclasses.replace(scene, views=views)
 
 
 def _find_image_directory(scene_directory: Path, recorded_path: str) -> Path:
@@ -107,7 +117,7 @@ def build_distillation_scene(
         downscale = min(1, metadata.get_max_side(*pinhole.size) / max(pinhole.size))
         size = images.scale_size(pinhole.size, (downscale, downscale))
         view = View(name, pose, pinhole.compute_intrinsics(size), torch.zeros(3, 0, 0), size)
-        view = view.replace_settings(is_antialiased=is_antialiased)
+        view = apply_declared_filter(view, interpretations[0], metadata)
         views.append(view.replace_background(BACKGROUNDS[metadata.background or "black"]).to(device))
     transform = SimilarityTransform(1.0, local_origin - interpretations[0].origin)
     models = [create_trained_model(transform.map_to_training(stored.values), 1.0, device) for stored in interpretations]

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import os
 import re
 import shlex
@@ -14,19 +13,17 @@ import torch
 from filelock import FileLock
 from tqdm import tqdm
 
-from .. import __version__, hooks
 from ..common.errors import require
 from ..engine.run_record import DEGRADED_EXIT_STATUS, RECORD_FILENAME
 from ..hooks.baseline import Baseline
-from ..hooks.presets import hash_user_hook_sources
 from ..patched import FLAGS
 from ..patching.patch import apply_patch
 from ..patching.recognition import detect_trainer, find_training_script
 from ..patching.script_flags import select_defined_flags, select_render_flags
 from ..patching.smoke_test import find_error_line
 from ..patching.syntax import Source
-from .fingerprints import hash_files, hash_scene, hash_trainer
-from .host_runs import HOST_METRICS_FILENAME, read_record, write_host_metrics
+from .fingerprints import get_run_directory, hash_files, hash_trainer
+from .host_runs import HOST_METRICS_FILENAME, RENDER_TIMES_FILENAME, read_record, write_host_metrics
 from .scheduler import POSITION_VARIABLE, Job
 from .variants import BASELINE_NAME, Variant
 
@@ -45,8 +42,6 @@ class ExternalTrainer:
         require(self.render_script.is_file(), f"{self.render_script} does not exist; compare evaluates its renders")
         apply_patch(Source(self.script.read_bytes(), str(self.script)), detect_trainer(self.script))
         self._digest = hash_trainer([self.script, self.render_script], self.script.parent)
-        hooks_directory = Path(hooks.__file__).parent
-        self._library_digest = __version__, hash_files(hooks_directory, hooks_directory.glob("*.py"))
         # Intermediate evaluations and models would add to the training time. Parallel runs cannot share a viewer port.
         saves_last_iteration = b"save_iterations.append" in self.script.read_bytes()
         options = {
@@ -57,32 +52,23 @@ class ExternalTrainer:
         }
         self._default_flags = select_defined_flags(self.script, options)
 
-    def plan_jobs(
-        self, scene_name: str, scene: Path, variants: Sequence[Variant], seeds: Sequence[int], flags: List[str]
-    ) -> List[Job]:
-        require(scene.is_dir(), f"the scene directory {scene} does not exist")
+    def plan_job(
+        self, scene_name: str, scene: Path, scene_digest: str, variant: Variant, seed: int, flags: List[str]
+    ) -> Job:
         for flag in (flag.partition("=")[0] for flag in flags if flag.startswith("-")):
             is_reserved = flag.lstrip("-").replace("-", "_") in _RESERVED_FLAGS
             require(
                 not is_reserved, f"--flags cannot contain {flag}; compare sets it for each run from its own options"
             )
-        scene_directory, jobs = self.output_directory / "scenes" / scene_name, []
-        values = (flag.rpartition("=")[2] for flag in flags)
-        config_digests = [hash_files(Path(value).parent, [Path(value)]) for value in values if os.path.isfile(value)]
-        inputs = self._digest, hash_scene(scene), flags, config_digests
-        digests = [self._hash_variant(variant, inputs) for variant in variants]
-        for seed in seeds:
-            for variant, digest in zip(variants, digests):
-                directory = scene_directory / variant.directory_name / f"seed_{seed}-{digest}"
-                is_finished = (directory / HOST_METRICS_FILENAME).is_file()
-                train = functools.partial(self._run, scene, seed, flags, _build_addon_flags(variant))
-                jobs.append(Job(scene_name, variant.name, seed, directory, None if is_finished else train))
-        return jobs
-
-    def _hash_variant(self, variant: Variant, inputs: object) -> str:
-        library_digest = None if variant.addons == BASELINE_NAME else self._library_digest
-        hook_code = library_digest, hash_user_hook_sources(variant.addons)
-        return hashlib.sha256(repr((inputs, _build_addon_flags(variant), hook_code)).encode()).hexdigest()[:8]
+        flags = list(map(_make_path_absolute, flags))
+        paths = (self.script.parent / flag.rpartition("=")[2] for flag in flags)
+        config_digests = [hash_files(path.parent, [path]) for path in paths if os.path.isfile(path)]
+        inputs = self._digest, scene_digest, flags, config_digests
+        directory = get_run_directory(self.output_directory, scene_name, variant, seed, inputs)
+        train = functools.partial(self._run, scene, seed, flags, _build_addon_flags(variant))
+        return Job(
+            scene_name, variant.name, seed, directory, None if (directory / HOST_METRICS_FILENAME).is_file() else train
+        )
 
     def _run(
         self, scene: Path, seed: int, flags: List[str], addon_flags: List[str], directory: Path, device: str
@@ -115,13 +101,22 @@ class ExternalTrainer:
         self, script: Path, arguments: Sequence[str], seed: int, directory: Path, device: str
     ) -> Iterator[None]:
         """Yields while the script runs, and mirrors its progress bar from its log."""
-        launcher = self.python, "-m", "gs_addons", "run", f"--seed={seed}", *["--cpu"] * (device == "cpu")
+        launcher = [
+            self.python,
+            "-m",
+            "gs_addons",
+            "run",
+            f"--seed={seed}",
+            *["--cpu"] * (device == "cpu"),
+            "--supervised",
+        ]
+        launcher += [f"--render-times={directory / RENDER_TIMES_FILENAME}"] * (script == self.render_script)
         command, log_path = [*launcher, str(script), *arguments], directory / f"{script.stem}.log"
         log_path.write_text(f"{shlex.join(command)}\n", "utf-8")
         title = f"{script.name}: {'/'.join(directory.parts[-3:-1])}, seed {seed}"
         with open(log_path, "ab") as log_file, tqdm(desc=title, leave=False, disable=None) as progress_bar:
-            options: Dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log_file, "stderr": subprocess.STDOUT}
-            with subprocess.Popen(command, env=_build_environment(device), **options) as process:
+            options: Dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": log_file, "stderr": subprocess.STDOUT}
+            with subprocess.Popen(command, cwd=script.parent, env=_build_environment(device), **options) as process:
                 try:
                     while process.returncode is None:
                         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -136,6 +131,13 @@ class ExternalTrainer:
         require(process.returncode in (0, DEGRADED_EXIT_STATUS), f"{cause} (see {log_path})")
 
 
+def _make_path_absolute(flag: str) -> str:
+    """The trainer runs in its own directory. A bare name such as `images` may be relative to the scene."""
+    name, equals, value = flag.rpartition("=")
+    is_path = os.path.isfile(value) or ("/" in value and os.path.isdir(value))
+    return name + equals + os.path.abspath(value) if is_path else flag
+
+
 def _build_addon_flags(variant: Variant) -> List[str]:
     addons = _BASELINE_ADDONS if variant.addons == BASELINE_NAME else variant.addons
     counts = [f"--{name}={count}" for name, count in variant.counts.items() if count is not None]
@@ -145,6 +147,8 @@ def _build_addon_flags(variant: Variant) -> List[str]:
 def _build_environment(device: str) -> Dict[str, str]:
     """Trainers use cuda:0, so the job's GPU becomes the only visible one."""
     environment = {name: value for name, value in os.environ.items() if name != POSITION_VARIABLE}
+    paths = environment.get("PYTHONPATH", "").split(os.pathsep)
+    environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, [*paths, "."]))  # custom hooks are in "."
     if device != "cpu":
         index, visible_devices = torch.device(device).index or 0, environment.get("CUDA_VISIBLE_DEVICES")
         environment["CUDA_VISIBLE_DEVICES"] = (

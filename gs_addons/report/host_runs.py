@@ -12,13 +12,16 @@ from torch import Tensor
 
 from ..common.errors import AddonsError, require
 from ..common.files import write_bytes
+from ..common.log import logger
 from ..engine.run_record import RECORD_FILENAME
+from ..evaluation.frame_rate import compute_frame_rate
 from ..evaluation.image_grid import build_grid_images, select_preview_views, write_image_grid
 from ..evaluation.lpips import LPIPS_CONVENTION, load_lpips
 from ..evaluation.metrics import average_metrics, compute_image_metrics
 from ..ops import photometric_error, variable_blur
 
 HOST_METRICS_FILENAME, HOST_PREVIEW_FILENAME = "gs_addons_metrics.json", "gs_addons_view.png"
+RENDER_TIMES_FILENAME = "gs_addons_render_times.json"
 _BLUR_SIGMAS = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0
 _ERROR_SMOOTHING_SIGMA = 4.0
 _BLUR_PENALTY = 2e-3  # per pixel of σ; without it, σ is arbitrary in flat regions
@@ -46,8 +49,14 @@ def evaluate_host_run(directory: Path, device: torch.device) -> Tuple[Dict[str, 
     require(counts, f"{directory} has neither metrics.json nor point_cloud/iteration_N; pass another run")
     (iteration, gaussian_count), record = counts[-1], read_record(directory)
     test_directory = directory / "test" / f"ours_{iteration}"
-    # Mip-Splatting names these directories test_preds_N and gt_N.
-    render_paths = sorted([*test_directory.glob("renders/*.png"), *test_directory.glob("test_preds_*/*.png")])
+    # Mip-Splatting has test_preds_N and gt_N for each -r N that it has rendered.
+    scales = sorted(test_directory.glob("test_preds_*"), key=lambda path: (len(path.name.replace("-", "")), path.name))
+    config_path = directory / "cfg_args"
+    trained = re.findall(rb"\bresolution=(-?\d+)", config_path.read_bytes()) if config_path.is_file() else []
+    names = ["renders", *(f"test_preds_{scale.decode()}" for scale in trained), *(path.name for path in scales)]
+    render_paths = next(filter(None, (sorted(test_directory.glob(f"{name}/*.png")) for name in names)), [])
+    if len(scales) > 1:
+        logger.info("%s has renders at %d scales; evaluating %s", directory, len(scales), render_paths[0].parent.name)
     require(render_paths, f"{test_directory} has no renders; train with --eval, then run the trainer's render.py")
     view_metrics, grid_images, preview_path = [], {}, select_preview_views(render_paths)[:2][-1]
     for path in render_paths:
@@ -56,14 +65,19 @@ def evaluate_host_run(directory: Path, device: torch.device) -> Tuple[Dict[str, 
         view_metrics.append(compute_image_metrics(image, gt_image, None, load_lpips(device)))
         if path == preview_path:
             grid_images = build_grid_images(image, gt_image, _estimate_blur_map(image, gt_image))
+    is_incomplete = record.get("status") == "running" and iteration < record["schedule"]["iterations"]
     record = record if record.get("iteration") == iteration else {}  # otherwise it is from another run
+    times_path = directory / RENDER_TIMES_FILENAME
     metrics: Dict[str, Optional[Any]] = {
         **average_metrics(view_metrics),
         "lpips_convention": LPIPS_CONVENTION,
-        "status": record.get("status"),
+        "status": "incomplete" if is_incomplete else record.get("status"),
         "gaussians": gaussian_count,
         "peak_gaussians": record.get("peak_count"),
         "seconds": record.get("training_seconds"),
+        "model_bytes": models[str(iteration)].stat().st_size,
+        "peak_memory_bytes": record.get("peak_memory_bytes"),
+        "fps": compute_frame_rate(json.loads(times_path.read_bytes())) if times_path.is_file() else None,
         "counts": [*record["count_history"], counts[-1]] if record else counts,
     }
     return metrics, grid_images

@@ -15,7 +15,7 @@ from PIL import Image
 
 from ..evaluation.image_grid import BLUR_RANGE
 from .results import Results
-from .runs import RESCALED_LPIPS, FinishedRun
+from .runs import FinishedRun
 from .statistics import group_runs
 
 _CROP_COUNT = 3  # in total, but at least one per scene
@@ -59,7 +59,6 @@ def render_page(results: Results) -> bytes:
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
         title=", ".join(results.scene_summaries),
         results=results,
-        is_lpips_rescaled=results.lpips_convention == RESCALED_LPIPS,
         palette=palette,
         charts=charts,
         crops=crops,

@@ -1,18 +1,17 @@
 """The results of an experiment, from which every file of the report is formatted."""
 
 from pathlib import Path
-from typing import Any, Dict, List, Mapping, NamedTuple, Sequence
+from typing import Any, Dict, List, Mapping, NamedTuple, Optional, Sequence
 
 import torch
 
-from ..common.log import logger
-from ..evaluation.lpips import LPIPS_CONVENTION
-from .runs import RESCALED_LPIPS, FinishedRun, read_run
+from .runs import FinishedRun, read_run
 from .scheduler import Job
 from .statistics import summarize_runs
 
 Summary = List[Dict[str, Any]]  # one entry per variant
 MEAN_TITLE = "Mean"
+_CAUSES = {"degraded": "see the events in its run record", "incomplete": "it crashed or is still running"}
 
 
 class Results(NamedTuple):
@@ -20,34 +19,37 @@ class Results(NamedTuple):
     problems: List[Dict[str, Any]]  # the failed and the degraded runs
     scene_summaries: Dict[str, Summary]
     summary: Summary  # over all scenes
-    lpips_convention: str
+    group_summaries: Dict[str, Summary]
 
     @property
     def tables(self) -> List[Any]:
-        """(title, summary) for each scene, and for the mean if there are several."""
-        return [*self.scene_summaries.items(), *[(MEAN_TITLE, self.summary)] * (len(self.scene_summaries) > 1)]
+        """(title, summary) for each scene, for each group, and for the mean if there are several scenes."""
+        means = [(f"{MEAN_TITLE}: {title}", summary) for title, summary in self.group_summaries.items()]
+        return [*self.scene_summaries.items(), *means, *[(MEAN_TITLE, self.summary)] * (len(self.scene_summaries) > 1)]
 
 
-def collect_results(jobs: Sequence[Job], errors: Mapping[Path, str], given_runs: Sequence[FinishedRun] = ()) -> Results:
-    """The first variant is the baseline."""
+def collect_results(
+    jobs: Sequence[Job],
+    errors: Mapping[Path, str],
+    given_runs: Sequence[FinishedRun] = (),
+    groups: Optional[Mapping[str, List[str]]] = None,
+) -> Results:
+    """The first variant is the baseline. `groups` has the scene names of each group."""
     runs = [*(read_run(job, torch.device("cpu")) for job in jobs if job.directory not in errors), *given_runs]
-    conventions = {run.lpips_convention for run in runs if run.metrics["lpips"] is not None}
-    convention = RESCALED_LPIPS if conventions == {RESCALED_LPIPS} else LPIPS_CONVENTION
-    for run in runs:
-        if run.lpips_convention != convention and run.metrics["lpips"] is not None:
-            message = (
-                "omitting the LPIPS of %s, which is in the rescaled convention; repeat its gs-addons train command"
-            )
-            logger.warning(message, run.directory)
-            run.metrics["lpips"] = None
     problems = [_describe_problem(job, "failed", errors[job.directory]) for job in jobs if job.directory in errors]
-    cause = "see the events in its run record"
-    problems += [_describe_problem(run, run.status, cause) for run in runs if run.status != "finished"]
+    problems += [
+        _describe_problem(run, run.status, _CAUSES.get(run.status, _CAUSES["incomplete"]))
+        for run in runs
+        if run.status != "finished"
+    ]
     names, scenes = (
         list(dict.fromkeys(getattr(run, key) for run in (*jobs, *given_runs))) for key in ("name", "scene")
     )
     scene_summaries = {scene: summarize_runs(runs, names, [scene]) for scene in scenes}
-    return Results(runs, problems, scene_summaries, summarize_runs(runs, names, scenes), convention)
+    means = {
+        title: summarize_runs(runs, names, members) for title, members in (groups or {}).items() if title and members
+    }
+    return Results(runs, problems, scene_summaries, summarize_runs(runs, names, scenes), means)
 
 
 def _describe_problem(run: Any, status: str, cause: str) -> Dict[str, Any]:

@@ -9,13 +9,14 @@ import torch
 from PIL import Image
 
 from ..common.errors import AddonsError, require
+from ..common.log import logger
 from ..evaluation.image_grid import read_image_grid
 from ..trainer.job import METRICS_FILENAME
 from .host_runs import HOST_METRICS_FILENAME, HOST_PREVIEW_FILENAME, evaluate_host_run
 from .scheduler import Job
 
-METRIC_NAMES = "psnr", "ssim", "lpips", "gaussians", "peak_gaussians", "seconds", "worst_psnr"
-RESCALED_LPIPS = "rescaled"  # the convention of results that do not name one
+_LATER_METRIC_NAMES = "worst_psnr", "model_bytes", "peak_memory_bytes", "fps"  # release 0.3.0 did not store them
+METRIC_NAMES = "psnr", "ssim", "lpips", "gaussians", "peak_gaussians", "seconds", *_LATER_METRIC_NAMES
 _PREVIEW_FILENAMES = HOST_PREVIEW_FILENAME, "view_1.png", "view_0.png"  # view 0 is at the edge of the capture
 
 
@@ -25,8 +26,7 @@ class FinishedRun(NamedTuple):
     seed: int  # runs with the same scene and seed are paired
     directory: Path
     metrics: Dict[str, Any]  # by METRIC_NAMES
-    status: str = "finished"  # or "degraded"
-    lpips_convention: str = RESCALED_LPIPS
+    status: str = "finished"  # or "degraded" or "incomplete"
     count_history: Sequence[List[int]] = ()  # [iteration, Gaussian count] pairs
     load_images: Callable[[], Dict[str, Image.Image]] = dict  # of one held-out view
 
@@ -43,10 +43,14 @@ def read_run(job: Job, device: torch.device) -> FinishedRun:
         else:
             stored, grid_images = evaluate_host_run(directory, device)
             load_images = grid_images.copy  # type: ignore[assignment]
-        stored = {"worst_psnr": None, **stored}  # release 0.3.0 did not store it
+        stored = {**dict.fromkeys(_LATER_METRIC_NAMES), **stored}
         metrics, counts = {key: stored[key] for key in METRIC_NAMES}, stored["counts"]
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise AddonsError(f"{path} was not written by gs-addons") from error
     require(metrics["psnr"] is not None, f"{directory} has not been evaluated; rerun gs-addons train")
-    status, convention = stored.get("status") or "finished", stored.get("lpips_convention", RESCALED_LPIPS)
-    return FinishedRun(job.scene, job.name, job.seed, directory, metrics, status, convention, counts, load_images)
+    require(not stored.get("settings", {}).get("all_views"), f"{directory} was trained without held-out views")
+    if metrics["lpips"] is not None and "lpips_convention" not in stored:
+        logger.warning("omitting the rescaled LPIPS of %s; repeat its gs-addons train command", directory)
+        metrics["lpips"] = None
+    status = stored.get("status") or "finished"
+    return FinishedRun(job.scene, job.name, job.seed, directory, metrics, status, counts, load_images)

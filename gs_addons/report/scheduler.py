@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from ..common.errors import AddonsError
 from ..common.log import logger
+from ..common.supervision import terminate_after
 
 POSITION_VARIABLE = "TQDM_POSITION"  # gives each worker's progress bar its own terminal line
 _ERROR_FILENAME, _LOCK_FILENAME = "gs_addons_error.txt", ".gs_addons.lock"
@@ -76,6 +77,7 @@ def _record_failure(job: Job, message: str) -> None:
 def _run_worker(job: Job, device: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent forwards Ctrl-C as SIGTERM, so that it arrives once
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    terminate_after(multiprocessing.parent_process().join)  # type: ignore[union-attr]
     try:
         _run_job(job, device)
     except KeyboardInterrupt:

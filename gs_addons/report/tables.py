@@ -5,8 +5,9 @@ import io
 import json
 from typing import Any, Dict, List, Optional
 
+from ..evaluation.lpips import LPIPS_CONVENTION
 from .results import Results
-from .runs import METRIC_NAMES, RESCALED_LPIPS
+from .runs import METRIC_NAMES
 from .statistics import HIGHER_IS_BETTER
 
 LATEX_HEADER = "% Written by gs-addons compare."
@@ -20,6 +21,9 @@ _LATEX_COLUMNS = {
     "gaussians": ("Gaussians", ",.0f"),
     "peak_gaussians": ("Peak", ",.0f"),
     "seconds": ("Time (s)", ",.0f"),
+    "model_bytes": ("Size (MB)", ",.1f"),
+    "peak_memory_bytes": ("Memory (MB)", ",.0f"),
+    "fps": ("FPS", ",.0f"),
 }
 _LATEX_COMMANDS = {"\\": "backslash", "~": "asciitilde", "^": "asciicircum", "<": "less", ">": "greater", "|": "bar"}
 _LATEX_ESCAPES = str.maketrans({
@@ -32,22 +36,27 @@ _LATEX_ESCAPES = str.maketrans({
 def _build_rows(results: Results) -> List[Dict[str, Any]]:
     return [
         {"scene": run.scene, "name": run.name, "folder": str(run.directory), **run.metrics}
-        | {field: getattr(run, field) for field in _RUN_FIELDS}
+        | dict(zip(_RUN_FIELDS, (run.seed, run.status, LPIPS_CONVENTION)))
         for run in results.runs
     ]
 
 
 def format_json(results: Results) -> bytes:
-    contents = {"summary": results.summary, "scenes": results.scene_summaries, "runs": _build_rows(results)}
+    contents = {
+        "summary": results.summary,
+        "scenes": results.scene_summaries,
+        "groups": results.group_summaries,
+        "runs": _build_rows(results),
+    }
     return json.dumps(
-        {**contents, "problems": results.problems, "lpips_convention": results.lpips_convention}, indent=1
+        {**contents, "problems": results.problems, "lpips_convention": LPIPS_CONVENTION}, indent=1
     ).encode()
 
 
 def format_csv(results: Results) -> bytes:
     """Write one row per run. For spreadsheets, a leading quote escapes formulas and the BOM declares UTF-8."""
     text = io.StringIO()
-    columns = ["scene", "name", "folder", *METRIC_NAMES[:-1], *_RUN_FIELDS, METRIC_NAMES[-1]]  # new columns go last
+    columns = ["scene", "name", "folder", *METRIC_NAMES[:6], *_RUN_FIELDS, *METRIC_NAMES[6:]]  # new columns go last
     writer = csv.DictWriter(text, columns, extrasaction="ignore")
     writer.writeheader()
     for row in [*_build_rows(results), *(problem for problem in results.problems if problem["status"] == "failed")]:
@@ -61,8 +70,6 @@ def format_latex(results: Results) -> bytes:
     lines = [
         rf"{LATEX_HEADER} Needs \usepackage{{booktabs}}.",
         "% Bold: the best mean. Asterisk: differs from the first row at p < 0.05 in a paired t-test.",
-        *["% LPIPS is rescaled, and not comparable with published values."]
-        * (results.lpips_convention == RESCALED_LPIPS),
         rf"\begin{{tabular}}{{ll{'r' * len(headings)}}}",
         r"\toprule",
         " & ".join(["Scene", "Method", *headings]) + r" \\",
@@ -81,7 +88,9 @@ def _format_latex_cell(key: str, metric: Optional[Dict[str, Any]], column: List[
     if metric is None:
         return "--"
     number_format, select_best = _LATEX_COLUMNS[key][1], max if HIGHER_IS_BETTER.get(key) else min
-    text = format(metric["minimum" if key == "worst_psnr" else "mean"], number_format)
+    text = format(
+        metric["minimum" if key == "worst_psnr" else "mean"] / (1e6 if key.endswith("bytes") else 1), number_format
+    )
     is_best = key in HIGHER_IS_BETTER and text == format(select_best(m["mean"] for m in column if m), number_format)
     return (rf"\textbf{{{text}}}" if is_best else text) + r"\rlap{$^*$}" * (
         metric.get("verdict") in ("better", "worse")

@@ -7,7 +7,14 @@ from typing import Any, Dict, List, NamedTuple, Optional, Sequence, Tuple
 from ..common.counts import parse_count
 from ..common.errors import require, require_number
 from ..core.count_policy import validate_count_limits
-from ..hooks.presets import preset, resolve_preset, select_settings, split_preset_names, validate_setting_targets
+from ..hooks.presets import (
+    preset,
+    resolve_preset,
+    select_settings,
+    split_preset_names,
+    validate_setting_effects,
+    validate_setting_targets,
+)
 
 BASELINE_NAME = "none"
 COUNT_NAMES = "iterations", "max_gaussians", "final_gaussians"
@@ -19,14 +26,12 @@ class Variant(NamedTuple):
     addons: str
     addons_set: Tuple[str, ...]
     counts: Dict[str, Optional[int]]  # by COUNT_NAMES
-
-    @property
-    def directory_name(self) -> str:
-        return re.sub(r"[^\w+.]", "-", self.name)
+    flags: Tuple[str, ...] = ()  # for the trainer, in the syntax of --flags
+    trainer: Optional[str] = None  # replaces --trainer
 
 
 def parse_variants(
-    specs: Sequence[str], shared_settings: Sequence[str], shared_counts: Dict[str, Any]
+    specs: Sequence[str], shared_settings: Sequence[str], shared_counts: Dict[str, Any], requires_targets: bool = True
 ) -> List[Variant]:
     """Expand each sweep. A shared setting applies to the variants that contain its hook, unless they override it."""
     variants = {}
@@ -38,15 +43,16 @@ def parse_variants(
             counts = {key: parse_count(key, overrides.get(key, shared_counts[key])) for key in COUNT_NAMES}
             name = " ".join([addons, *texts])
             variants[name] = Variant(name, addons, settings, counts)
-    specs_by_variant = [resolve_preset(variant.addons) for variant in variants.values()]
-    validate_setting_targets({hook: {} for specs in specs_by_variant for hook in specs}, shared_settings)
+    hook_classes = (hook_class for variant in variants.values() for hook_class in resolve_preset(variant.addons))
+    validate_setting_targets(
+        {hook_class: {} for hook_class in hook_classes}, shared_settings if requires_targets else ()
+    )
     for variant in variants.values():  # before any run starts
         preset(variant.addons, variant.addons_set)
+        validate_setting_effects(variant.addons_set, variant.counts["iterations"], variant.counts["final_gaussians"])
         validate_count_limits(variant.counts["max_gaussians"], variant.counts["final_gaussians"], "--{}-gaussians")
         if variant.counts["iterations"] is not None:
             require_number("--iterations", variant.counts["iterations"], 1, integer=True)
-    directory_names = {variant.directory_name.lower() for variant in variants.values()}
-    require(len(directory_names) == len(variants), "two variants differ only in case or punctuation; run one of them")
     return list(variants.values())
 
 

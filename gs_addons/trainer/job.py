@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any, Dict, Optional, Sequence
+from typing import Any, Dict, List, Optional, Sequence
 
 import torch
 from PIL import Image
@@ -13,6 +13,8 @@ from ..common.log import logger
 from ..core import Frame
 from ..core.renderer import Renderer
 from ..datasets.views import Scene, View
+from ..engine.run_record import reset_peak_memory
+from ..evaluation.frame_rate import compute_frame_rate, record_times
 from ..evaluation.image_grid import PREVIEW_COUNT, build_grid_images, select_preview_views, write_image_grid
 from ..evaluation.lpips import LPIPS_CONVENTION, Lpips, load_lpips
 from ..evaluation.metrics import Metrics, evaluate_views
@@ -20,13 +22,15 @@ from ..hooks import BlurDensifier
 from ..hooks.presets import hash_user_hook_sources
 from ..hosts.inria import InriaHost
 from ..model_io.ply import format_origin_comments, read_ply, write_ply
+from ..ops import photometric_loss
 from .loop import Trainer
-from .model import Gaussians, create_trained_model
+from .model import Gaussians, create_initial_values, create_trained_model
 from .rendering import render_model
 from .session import RunKey, diff_run_keys, read_checkpoint, run_training
 from .settings import RUN_KEY_FIELDS, TrainerConfig
 
 CHECKPOINT_FILENAME, METRICS_FILENAME, MODEL_FILENAME = "checkpoint.pt", "metrics.json", "point_cloud.ply"
+_WARM_UP_COUNT = 8
 _PREVIEW_FILENAMES = [f"view_{index}.png" for index in range(PREVIEW_COUNT)]
 
 
@@ -74,6 +78,8 @@ def train_scene(
     output_directory.mkdir(parents=True, exist_ok=True)
     scene = scene.to(device)
     if metrics is None:
+        _load_kernels(scene, device)
+        reset_peak_memory(device)
         trainer = Trainer(scene, settings, device, checkpoint, output_directory=output_directory)
         run_training(trainer, output_directory / CHECKPOINT_FILENAME, run_key)
         model, metrics = trainer.model, _write_model(trainer, scene, output_directory, run_key)
@@ -82,9 +88,23 @@ def train_scene(
     if metrics["lpips"] is not None:
         metrics["lpips_rescaled"] = metrics["lpips"]
     metrics.update(evaluate_model(model, scene.test_views, lpips), lpips_convention=LPIPS_CONVENTION)
+    seconds: List[float] = []
+    with torch.no_grad():
+        render_and_record = record_times(render_model, seconds)
+        for view in scene.test_views:
+            render_and_record(model, view)
+    metrics.update(fps=compute_frame_rate(seconds), model_bytes=(output_directory / MODEL_FILENAME).stat().st_size)
     _write_previews(model, scene, output_directory)
     write_bytes(output_directory / METRICS_FILENAME, json.dumps(metrics, indent=1).encode())
     return metrics
+
+
+def _load_kernels(scene: Scene, device: torch.device) -> None:
+    """Compiling them takes up to a minute, which must not count as training time."""
+    values = create_initial_values(scene.points[:_WARM_UP_COUNT], scene.colors[:_WARM_UP_COUNT], 1)
+    view = scene.views[0]
+    image = render_model(create_trained_model(values, 1.0, device), view).image
+    photometric_loss(image, view.original_image).backward()
 
 
 def _read_existing_metrics(output_directory: Path, run_key: RunKey) -> Optional[Dict[str, Any]]:
@@ -109,6 +129,7 @@ def _write_model(trainer: Trainer, scene: Scene, output_directory: Path, run_key
         "gaussians": len(trainer.model),
         "peak_gaussians": trainer.peak_count,
         "seconds": round(trainer.seconds, 2),
+        "peak_memory_bytes": trainer.addons.build_record()["peak_memory_bytes"],
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         "scene_folder": scene.directory and str(scene.directory),
         "origin": scene.origin,

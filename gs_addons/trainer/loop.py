@@ -48,7 +48,8 @@ class Trainer:
         output_directory: Optional[Path] = None,
     ) -> None:
         hooks = settings.create_hooks() if hooks is None else hooks
-        self.settings, self.views = settings, self._get_train_views(scene)
+        self.settings = settings
+        self.views = self._get_train_views(scene)
         self.schedule, self.randomizes_background = settings.schedule, self._should_randomize_background()
         self.model = self._create_model(scene, device, checkpoint and checkpoint["parameters"])
         if device.type == "cuda" and any(isinstance(hook, KernelFusion) and hook.adam for hook in hooks):
@@ -73,7 +74,7 @@ class Trainer:
         )
 
     def _get_train_views(self, scene: Scene) -> Sequence[View]:
-        return scene.train_views
+        return scene.views if self.settings.all_views else scene.train_views
 
     def _should_randomize_background(self) -> bool:
         """Random backgrounds force transparent pixels to be learned as empty space."""

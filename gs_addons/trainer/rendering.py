@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,17 +45,22 @@ def choose_device(name: str = "auto") -> torch.device:
 def render_model(model: Gaussians, view: View) -> RenderOutput:
     parameters = model.parameters
     means = parameters["xyz"]
-    settings = GaussianRasterizationSettings(
+    settings: Any = GaussianRasterizationSettings(
         view.image_height, view.image_width, view.tan_x, view.tan_y,
         _get_black(means.device) if view.background is None else view.background, 1.0, _scale_view_matrix(view),
         view.full_proj_transform, model.active_sh_degree, view.camera_center, antialiasing=view.is_antialiased,
     )  # fmt: skip
+    if view.kernel_size is not None:
+        settings = SimpleNamespace(**settings._asdict(), kernel_size=view.kernel_size)
     screen_points = torch.empty_like(means, requires_grad=True)
     output = rasterize_gaussians(
         settings, _OPTIONS, means, screen_points, parameters["opacity"], parameters["f_dc"], model._features_rest,
         scales=parameters["scaling"], rotations=parameters["rotation"],
     )  # fmt: skip
-    return RenderOutput(output.image, output.radii, screen_points)
+    image, exposure = output.image, view.exposure
+    if exposure is not None:
+        image = torch.einsum("chw,cd->dhw", image, exposure[:, :3]) + exposure[:, 3, None, None]
+    return RenderOutput(image, output.radii, screen_points)
 
 
 @functools.lru_cache(maxsize=None)

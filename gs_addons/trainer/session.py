@@ -23,15 +23,16 @@ RunKey = Dict[str, Any]  # identifies a run; values are as they read back from J
 _CHECKPOINT_SECONDS = 300
 _DIGEST_DESCRIPTIONS = {
     "data": "different images, cameras or points",
+    "3dgs_data": "different images, cameras or points",
     "model": "another model",
     "hook_code": "different hook code",
 }
 
 
 def diff_run_keys(stored: RunKey, expected: RunKey) -> List[str]:
-    """Release 0.2.0 did not store `final_gaussians`. Settings of hooks removed from the preset are ignored."""
+    """Earlier releases did not store two of the keys. Settings of hooks removed from the preset are ignored."""
     stored_settings = select_stored_settings(expected.get("addons", "none"), stored.get("addons_set", ()))
-    stored = {"final_gaussians": None, **stored, "addons_set": stored_settings}
+    stored = {"final_gaussians": None, "all_views": False, **stored, "addons_set": stored_settings}
     expected_settings = [setting.text for setting in read_hook_settings(expected.get("addons_set", ()))]
     expected = {**expected, "addons_set": expected_settings}
     changed_keys = (name for name, value in expected.items() if stored.get(name, value) != value)

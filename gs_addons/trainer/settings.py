@@ -24,6 +24,7 @@ RUN_KEY_FIELDS = {
     "densify_grad_threshold": "densify_grad_threshold",
     "noise_lr": "noise_lr",
     "final_gaussians": "final_gaussians",
+    "all_views": "all_views",
 }
 
 
@@ -42,6 +43,7 @@ class TrainerConfig:
     densify_grad_threshold: float = 2e-4
     noise_lr: float = 5e5
     final_gaussians: Optional[int] = None
+    all_views: bool = False  # no view is held out
 
     def __post_init__(self) -> None:
         require_number("--iterations", self.iterations, 1, integer=True)

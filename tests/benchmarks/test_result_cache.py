@@ -12,6 +12,8 @@ import torch
 pytest.importorskip("pycolmap")
 cpuinfo = pytest.importorskip("cpuinfo")
 
+from gs_addons.report import fingerprints
+
 ROOT = Path(__file__).parents[2]
 FINISHED_METRICS = {"settings": {}, "peak_gaussians": 1, "psnr": 20, "lpips": None}
 RUN_SETTINGS = {("case", "none"): {}, ("case", "sharp"): {"addons": "sharp"}}
@@ -24,10 +26,11 @@ def run_benchmark(monkeypatch, tmp_path):
     result_cache, full_length = map(importlib.import_module, ("result_cache", "full_length"))
     copies = [
         shutil.copytree(directory, tmp_path / directory.name, ignore=shutil.ignore_patterns("__pycache__"))
-        for directory in result_cache.SOURCE_DIRECTORIES
+        for directory in (*fingerprints.LIBRARY_DIRECTORIES, result_cache.SOURCE_DIRECTORY)
     ]
 
     def count_cache_misses(device="cpu", scenes="scenes", iterations=10):
+        fingerprints._hash_library.cache_clear()
         options = SimpleNamespace(
             results=tmp_path, scenes=Path(scenes), seeds=1, iterations=iterations, device=device, threads=1
         )
@@ -37,7 +40,8 @@ def run_benchmark(monkeypatch, tmp_path):
             (job.directory / "metrics.json").write_text(json.dumps(FINISHED_METRICS))
         return len(pending)
 
-    monkeypatch.setattr(result_cache, "SOURCE_DIRECTORIES", copies)
+    monkeypatch.setattr(result_cache, "SOURCE_DIRECTORY", copies.pop())
+    monkeypatch.setattr(fingerprints, "LIBRARY_DIRECTORIES", copies)
     monkeypatch.setattr(full_length, "choose_device", torch.device)
     monkeypatch.setattr(cpuinfo, "get_cpu_info", lambda: {"brand_raw": "CPU A"})
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "GPU A")

@@ -162,7 +162,7 @@ def test_grayscale_16bit_and_alpha_images_load_as_uint8(scene):
     ("modify_scene", "flags", "message"),
     [
         (shutil.rmtree, [], "does not exist"),
-        (lambda scene: shutil.rmtree(scene / "sparse"), [], "has no sparse/0/cameras.bin"),
+        (lambda scene: shutil.rmtree(scene / "sparse"), [], "has no camera poses"),
         (lambda scene: (scene / "sparse/0/images.txt").unlink(), [], "cannot read the COLMAP model"),
         (lambda scene: (scene / "sparse/0/points3D.txt").write_text(""), [], "has no 3D points"),
         (lambda scene: shutil.rmtree(scene / "images"), [], "16 of the 16 posed images are missing"),

@@ -8,7 +8,6 @@ from harness import TrainerHarness, run_trainer
 
 import gs_addons as ga
 from gs_addons.common.counts import parse_count
-from gs_addons.core.floaters import find_floaters
 from gs_addons.core.scores import compute_removal_scores
 
 
@@ -78,12 +77,6 @@ def test_scoring_samples_views_and_estimates_unsampled_gaussians(monkeypatch):
     with torch.no_grad():
         assert (compute_removal_scores(run)[is_masked] > 0).any() and len(rendered) == 300
         assert not compute_removal_scores(run, [masked_view])[is_masked].any()
-
-
-def test_find_floaters_marks_isolated_rarely_visible_gaussian_near_camera():
-    means = torch.cat([torch.rand(1000, 3) + torch.tensor([0, 0, 5]), torch.tensor([[0, 0, 0.3], [0, 0.1, 0.3]])])
-    visibility_counts = torch.cat([torch.ones(1001), torch.tensor([20.0])])
-    assert find_floaters(means, visibility_counts, [torch.zeros(3)]).nonzero().tolist() == [[1000]]
 
 
 @pytest.mark.parametrize("text", ["2M", "2m", "2e6", "2000k", "2,000,000", "2.000.000", "2 000 000", "2_000_000", 2e6])

@@ -122,7 +122,7 @@ def test_compare_retrains_user_hook_after_source_change(tmp_path):
 
     def get_result_mtimes():
         assert main(arguments) == 0
-        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/*/seed_0/metrics.json")}
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/scenes/*/*/seed_0-*/metrics.json")}
 
     first = get_result_mtimes()
     results = json.loads((tmp_path / "out" / "results.json").read_text())

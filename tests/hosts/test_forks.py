@@ -229,3 +229,18 @@ def test_doctor_reports_works_only_after_smoke_test(tmp_path, capsys, monkeypatc
     none, sharp, denoise = capsys.readouterr().out.splitlines()[-3:]
     assert "  works" in none and "  works" in sharp and "does not work: the model's scales" in denoise
     assert sorted(path.name for path in tmp_path.iterdir()) == ["toy.py", "train.py"]
+
+
+def test_helper_that_a_late_phase_creates_follows_the_hooks_edits(monkeypatch, tmp_path):
+    source = (TRAINERS_DIRECTORY / "vanilla_2023.py").read_text()
+    late_phase = (
+        "        if step == 53:\n"
+        "            helper = toy.argparse.Namespace(model=model, anchors=model._opacity.detach().clone())\n"
+        "        if step > 53:\n"
+        "            loss = loss + (model._opacity - helper.anchors).square().mean()\n"
+    )
+    (tmp_path / "train.py").write_text(
+        source.replace("        loss.backward()", f"{late_phase}        loss.backward()")
+    )
+    model, runner = run_trainer(monkeypatch, tmp_path / "train.py", "--addons", "fast", "--final_gaussians", 100)
+    assert runner.status == "finished" and len(model._xyz) == 100

@@ -31,4 +31,9 @@ def create_scene(scale=1.0, view_count=4, **settings):
         pose[2, 3] = 4 * scale
         views.append(View(str(index), pose, intrinsics, torch.zeros(3, 0, 0), (32, 32)).replace_settings(**settings))
     views = render_targets(create_model(create_values(scale=scale)), views)
-    return Scene("scene", [view.replace_settings(is_antialiased=False) for view in views], scale * POINTS, POINTS)
+    return Scene(
+        "scene",
+        [view.replace_settings(is_antialiased=False, kernel_size=None) for view in views],
+        scale * POINTS,
+        POINTS,
+    )

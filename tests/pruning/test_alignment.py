@@ -117,3 +117,11 @@ def test_targets_omit_deleted_object_and_keep_other_pixels():
     (target,) = preserve_edits(create_model(create_values()), [view.replace_pixels(with_object)])
     assert torch.equal(target.pixels[:, :8, :8], view.pixels[:, :8, :8])
     assert torch.equal(target.pixels[:, 8:], noisy[:, 8:])
+
+
+@pytest.mark.parametrize("is_tagged", [False, True])
+@pytest.mark.parametrize("kernel_size", [None, 0.1])
+def test_antialiasing_filter_matches_the_images(kernel_size, is_tagged):
+    scene = create_scene(is_antialiased=True, kernel_size=kernel_size)
+    view = assert_aligned([StoredModel(create_values(), is_antialiased=is_tagged)], scene).scene.views[0]
+    assert (view.is_antialiased, view.kernel_size) == (True, kernel_size)

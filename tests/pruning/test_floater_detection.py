@@ -38,8 +38,11 @@ def test_gaussians_in_free_space_are_floaters_if_no_image_shows_them(views, dist
     assert list_floaters(model, views, render_targets(model, views) * 5) == []
 
 
-def test_floater_at_held_out_camera_is_found_without_its_image(views):
-    assert list_floaters(create_model_with(0.85 * views[0].camera_center[None]), views, views[1:]) == [ROW_COUNT]
+@pytest.mark.parametrize("first_train_index", [0, 1])
+def test_object_near_one_camera_is_kept_unless_its_image_contradicts_it(views, first_train_index):
+    model = create_model_with(0.85 * views[0].camera_center[None])
+    assert list_floaters(model, views, render_targets(model, views)[first_train_index:]) == []
+    assert list_floaters(model, views, views[first_train_index:]) == [ROW_COUNT] * (first_train_index == 0)
 
 
 def test_recolored_surface_is_not_removed(views):

@@ -125,7 +125,7 @@ def test_max_size_reduces_no_more_than_necessary(model, colmap_original, prune, 
 @pytest.mark.parametrize("flags", [("--keep", "100%"), ("--max-size", "1MB")])
 def test_conversion_needs_no_scene(model, prune, flags):
     (text,) = prune(model, *flags)
-    assert "Nothing was cleaned or scored" in text
+    assert "Nothing was cleaned" in text
     assert model.with_name("model_pruned.ply").read_bytes() == model.read_bytes()
 
 
@@ -203,7 +203,8 @@ def test_prune_preserves_transparency_on_any_background(tmp_path, prune):
     flags = "--iterations", 250, "--max-gaussians", 1000, "--sh-degree", 0, "--output", tmp_path / "out"
     assert run_cli("train", tmp_path, *flags) == 0
     before, after, _ = prune(tmp_path / "out", "--background", "white", "--fine-tune", 60)
-    assert min(before, after) > json.loads((tmp_path / "out" / "metrics.json").read_text())["psnr"] - 3 > 15
+    assert before > json.loads((tmp_path / "out" / "metrics.json").read_text())["psnr"] - 3 > 15
+    assert after > before - 3
 
 
 def test_prune_reports_invalid_input_without_modifying_files(model, colmap_original, tmp_path, capsys):

@@ -3,18 +3,22 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 pytest.importorskip("pycolmap")
 
-from PIL import ImageFilter
+from host_runs import write_host_run
 from scenes import colmap_original, scene  # noqa: F401
 
 from gs_addons.cli import main
+from gs_addons.datasets.demo import demo_scene
 from gs_addons.evaluation.image_grid import convert_to_pil_image
-from gs_addons.report import comparison
+from gs_addons.rasterizer.cpu import cpu_pass
+from gs_addons.report import built_in_jobs, comparison, fingerprints
 from gs_addons.report.runs import read_run
 from gs_addons.report.scheduler import Job
 from gs_addons.trainer import loop
@@ -23,19 +27,7 @@ FAST_FLAGS = "compare", "--iterations=40", "--max-side=32", "--max-gaussians=400
 INJECTION_NAME = '=HYPERLINK("x"),</script><img src=x onerror="document.title=\'ran\'"> $é_'
 
 
-def write_host_run(directory, blur, layout=("renders", "gt"), image_seed=0):
-    """Write the files that an external trainer's train.py and render.py produce."""
-    for iteration, count in ((7000, 500), (30000, 900)):
-        (directory / f"point_cloud/iteration_{iteration}").mkdir(parents=True)
-        (directory / f"point_cloud/iteration_{iteration}/point_cloud.ply").write_text(f"ply\nelement vertex {count}\n")
-    gt_image = convert_to_pil_image(torch.rand(3, 48, 64, generator=torch.Generator().manual_seed(image_seed)))
-    for name, image in zip(layout, (gt_image.filter(ImageFilter.GaussianBlur(blur)), gt_image)):
-        (directory / "test/ours_30000" / name).mkdir(parents=True)
-        image.save(directory / "test/ours_30000" / name / "00000.png")
-    return str(directory)
-
-
-def test_compare_resumes_after_sigint_and_rejects_changed_settings(monkeypatch, tmp_path, capsys):
+def test_compare_resumes_after_sigint_and_never_mixes_library_versions(monkeypatch, tmp_path, capsys):
     arguments = *FAST_FLAGS, "--addons", "none, Sharp", "--addons-set", "blur.threshold=1", "--output", str(tmp_path)
     steps, select_view = [], loop.select_view
 
@@ -50,10 +42,11 @@ def test_compare_resumes_after_sigint_and_rejects_changed_settings(monkeypatch, 
     assert len(steps) == 4 * 40
     results = json.loads((tmp_path / "results.json").read_text())
     assert [(entry["name"], entry["seeds"]) for entry in results["summary"]] == [("none", 2), ("sharp", 2)]
-    metrics = json.loads((tmp_path / "sharp/seed_1/metrics.json").read_text())
+    metrics = json.loads(next(tmp_path.glob("scenes/demo/sharp*/seed_1-*/metrics.json")).read_text())
     assert (results["runs"][3]["psnr"], metrics["settings"]["addons_set"]) == (metrics["psnr"], ["blur.threshold=1"])
-    assert main([*arguments, "--iterations=41"]) == 2
-    assert "is from a run with iterations 40" in capsys.readouterr().err
+    assert metrics["fps"] > 0 and metrics["peak_memory_bytes"] > metrics["model_bytes"] > 1000
+    monkeypatch.setattr(fingerprints, "_hash_library", lambda: "another release")
+    assert main([*arguments, "--seeds=1"]) == 0 and len(steps) == 6 * 40
 
 
 def test_compare_retrains_changed_images_and_preserves_foreign_results(scene, tmp_path, capsys):
@@ -65,7 +58,7 @@ def test_compare_retrains_changed_images_and_preserves_foreign_results(scene, tm
 
     first = measure_psnr()
     convert_to_pil_image(torch.zeros(3, 48, 64)).save(scene / "images" / "view_00.png")
-    assert measure_psnr() < first - 1 and len(list(tmp_path.glob("none/*/point_cloud.ply"))) == 2
+    assert measure_psnr() < first - 1 and len(list(tmp_path.glob("scenes/*/none*/*/point_cloud.ply"))) == 2
     (tmp_path / "results.json").write_text('{"ours_30000": {}}')
     assert (
         main([*FAST_FLAGS, f"--output={tmp_path}"]) == 2
@@ -76,7 +69,7 @@ def test_compare_retrains_changed_images_and_preserves_foreign_results(scene, tm
 def test_compare_adds_scene_and_sweep_without_retraining_and_converts_old_lpips(scene, tmp_path):
     flags = *FAST_FLAGS[1:], "--seeds=1", "--iterations=2", "--max-side=12", f"--output={tmp_path / 'out'}"
     assert main(["compare", str(scene), "--addons=none", *flags]) == 0
-    metrics_path, model_path = (tmp_path / "out/none/seed_0" / name for name in ("metrics.json", "point_cloud.ply"))
+    metrics_path, model_path = (next(tmp_path.rglob(name)) for name in ("metrics.json", "point_cloud.ply"))
     old_metrics, modification_time = json.loads(metrics_path.read_text()), model_path.stat().st_mtime_ns
     assert old_metrics.pop("lpips_convention") == "3dgs"
     metrics_path.write_text(json.dumps({**old_metrics, "lpips": 0.9}))
@@ -105,6 +98,42 @@ def test_host_run_is_evaluated_from_its_renders(tmp_path, layout):
         < 50
         < blurred.load_images()["blur"].convert("L").getextrema()[0]
     )
+
+
+@pytest.mark.parametrize(("config", "scale"), [("", 1), ("Namespace(resolution=4, eval=True)", 4)])
+def test_only_one_render_scale_is_evaluated(tmp_path, config, scale):
+    for each, blur in ((1, 0), (16, 1), (4, 2)):
+        write_host_run(tmp_path / str(each), blur, (f"test_preds_{each}", f"gt_{each}"))
+        shutil.copytree(tmp_path / str(each), tmp_path / "all", dirs_exist_ok=True)
+    (tmp_path / "all" / "cfg_args").write_text(config)
+    actual, expected = (read_run(Job("", "", 0, tmp_path / str(n), None), torch.device("cpu")) for n in ("all", scale))
+    assert actual.metrics["psnr"] == expected.metrics["psnr"]
+
+
+@pytest.mark.parametrize(("status", "exit_status"), [("running", 1), ("finished", 0)])
+def test_crashed_run_is_excluded_from_the_means(tmp_path, status, exit_status):
+    record = json.loads((Path(__file__).parents[1] / "fixtures" / "378ad55" / "gs_addons_run.json").read_text())
+    record["schedule"]["iterations"] = 40_000 if status == "running" else 30_000
+    record.update(status=status, iteration=1 if status == "running" else 30_000)
+    (Path(write_host_run(tmp_path / "run", 1)) / "gs_addons_run.json").write_text(json.dumps(record))
+    assert main(["compare", "--run", "a", str(tmp_path / "run"), "--output", str(tmp_path / "out")]) == exit_status
+    results = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert [problem["status"] for problem in results["problems"]] == ["incomplete"] * exit_status
+    assert (results["summary"][0]["psnr"] is None) == bool(exit_status)
+
+
+def test_kernel_compilation_is_not_training_time(monkeypatch, tmp_path):
+    clock, blend_forward, demo = [0], cpu_pass.blend_forward, demo_scene(16)
+
+    def compile_and_blend(*arguments):
+        clock[0] = 1000
+        return blend_forward(*arguments)
+
+    monkeypatch.setattr(cpu_pass, "blend_forward", compile_and_blend)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(built_in_jobs, "load_cached_scene", lambda *_: demo)
+    assert main([*FAST_FLAGS, "--addons=none", "--seeds=1", "--iterations=2", f"--output={tmp_path}"]) == 0
+    assert json.loads((tmp_path / "results.json").read_text())["runs"][0]["seconds"] == 0
 
 
 def test_compare_reports_invalid_run_directories(tmp_path, capsys):

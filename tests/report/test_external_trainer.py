@@ -3,6 +3,9 @@
 import json
 import random
 import shutil
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -10,13 +13,15 @@ import torch
 
 pytest.importorskip("pycolmap")
 
+from filelock import FileLock
 from harness import TRAINERS_DIRECTORY
+from host_runs import write_host_run
 
 from gs_addons.cli import main
 from gs_addons.commands import compare
 from gs_addons.common import seeding
 from gs_addons.patching.script_flags import select_render_flags
-from gs_addons.report.external_jobs import _build_environment
+from gs_addons.report.external_jobs import ExternalTrainer, _build_environment
 
 ARGUMENT_CLASSES = """
 class ModelParams:
@@ -45,7 +50,7 @@ def save_model(model, options):
         file.write(f"ply\\nelement vertex {len(model._xyz)}\\ncomment {random.random()}")
 """
 RENDER_SCRIPT = """
-import argparse, pathlib
+import argparse, pathlib, gaussian_renderer
 from PIL import Image
 
 parser = argparse.ArgumentParser()
@@ -56,6 +61,7 @@ for flag in ("--skip_train", "--antialiasing"):
 for name, level in (("renders", 100), ("gt", 110)):
     directory = model.parents[2] / "test" / model.parent.name.replace("iteration", "ours") / name
     directory.mkdir(parents=True)
+    gaussian_renderer.render()
     Image.new("RGB", (12, 12), (level,) * 3).save(directory / "00000.png")
 """
 FAILING_HOOK = """
@@ -76,6 +82,7 @@ def arguments(tmp_path, monkeypatch):
     shutil.copy(TRAINERS_DIRECTORY / "vanilla_2023.py", "my trainer/train.py")
     (tmp_path / "my trainer/toy.py").write_text((TRAINERS_DIRECTORY / "toy.py").read_text() + TOY_OVERRIDES)
     (tmp_path / "my trainer/render.py").write_text(RENDER_SCRIPT)
+    (tmp_path / "my trainer/gaussian_renderer.py").write_text("import time\ndef render(): time.sleep(0.02)")
     (tmp_path / "my trainer/arguments/__init__.py").write_text(ARGUMENT_CLASSES)
     return "compare", "garden", "--trainer=my trainer", "--device=cpu", "--iterations=12", "--flags=--antialiasing"
 
@@ -103,11 +110,12 @@ def test_compare_passes_seed_evaluates_renders_and_continues_after_failed_run(ar
     assert main([*arguments, "--addons=crashing_hook:Crash", "--workers=2"]) == 1
     assert "failed: garden, crashing_hook:Crash, seed 5: CUDA out of memory" in capsys.readouterr().out
     results = json.loads((tmp_path / "out/results.json").read_text())
-    (run,), (model_path,) = results["runs"], tmp_path.glob("out/scenes/garden/none/*/point_cloud/*/*.ply")
+    (run,), (model_path,) = results["runs"], tmp_path.glob("out/scenes/garden/none*/*/point_cloud/*/*.ply")
     assert (run["name"], run["seed"], run["gaussians"], run["peak_gaussians"]) == ("none", 5, 320, 320)
     assert run["psnr"] == pytest.approx(20 * np.log10(25.5), abs=1e-3) and run["seconds"] > 0
     assert model_path.read_text().endswith(str(random.Random(5).random()))  # the script sets seed 0
-    assert results["summary"][1]["psnr"] is None
+    assert results["summary"][1]["psnr"] is None and 0 < run["fps"] <= 50
+    assert run["model_bytes"] == model_path.stat().st_size and run["peak_memory_bytes"] is not None
 
     modification_time = model_path.stat().st_mtime_ns
     assert main([*arguments, "--addons=none"]) == 0
@@ -128,7 +136,13 @@ def test_changed_inputs_select_new_run_directories(arguments, plan_jobs, tmp_pat
     assert count_new_directories() == 0
     assert count_new_directories("--addons-set=grid.recycle=0") == 1
     assert count_new_directories("--flags=garden: -r 2") == count_new_directories("--max-gaussians=1k") == 2
-    for name in ("my trainer/arguments/__init__.py", "my trainer/render.py", "garden/images/a.jpg", "config.json"):
+    for name in (
+        "my trainer/arguments/__init__.py",
+        "my trainer/render.py",
+        "garden/images/a.jpg",
+        "my trainer/config.json",
+        "config.json",
+    ):
         with open(tmp_path / name, "a") as file:
             file.write("# changed")
         assert count_new_directories() == 2, name
@@ -161,7 +175,7 @@ def test_scenes_with_same_directory_name_are_named_by_path(arguments, plan_jobs)
         ("--python=missing/python", "not an executable"),
         ("--variant=fast grid.recyle=0", "no setting 'recyle'"),
         ("--variant=fast grid.recycle=0,2", "grid.recycle must be"),
-        ("--variant=fast blur.wait=0", "matches no hook"),
+        ("--variant=fast blur.threshold=1", "matches no hook"),
         ("--trainer=garden", "train.py does not exist"),
     ],
 )
@@ -189,3 +203,78 @@ def test_seed_offset_applies_to_each_global_generator(monkeypatch):
     seeding.offset_seeds(3)
     assert random.random() == random.Random(3).random()
     assert draw_values(42) == expected
+
+
+EXPERIMENT = """
+trainer = "my trainer"
+seeds = 2
+flags = ["-r 2", "room: -i images_2"]
+
+[scenes]
+"Outdoor & more" = ["garden"]
+Indoor = ["room", "./hall/"]
+
+[[variants]]
+name = "3DGS"
+
+[[variants]]
+name = "Ours"
+addons = "fast grid.recycle=0,0.1 LONG"
+flags = "--antialiasing"
+trainer = "fork"
+"""
+
+
+def test_experiment_file_gives_named_rows_flags_trainers_and_group_means(arguments, monkeypatch, tmp_path):
+    def write_metrics(trainer, scene, seed, flags, addon_flags, directory, device):
+        calls.append((trainer.script.parent.name, *flags))
+        write_host_run(directory, {"garden": 0.5, "room": 1, "hall": 2}[scene.name])
+
+    calls, settings = (
+        [],
+        " ".join(f"schedule.{name}=1.{'0' * 60}1" for name in ("size", "color", "opacity", "rotation")),
+    )
+    shutil.copytree("my trainer", "fork"), shutil.copytree("room", "hall")
+    (tmp_path / "paper.toml").write_text(EXPERIMENT.replace("LONG", settings).replace("\n", "\r\n"), "utf-8-sig")
+    monkeypatch.setattr(ExternalTrainer, "_run", write_metrics)
+    assert main(["compare", "--experiment=paper.toml", "--seeds=1", "--device=cpu"]) == 0
+    assert len(calls) == 9 and calls[0] == ("my trainer", "-r", "2")
+    assert calls[4] == ("fork", "-r", "2", "-i", "images_2", "--antialiasing")
+    results = json.loads((tmp_path / "out/results.json").read_text())
+    assert [entry["name"].split(" schedule")[0] for entry in results["summary"]] == [
+        "3DGS", "Ours grid.recycle=0", "Ours grid.recycle=0.1",
+    ]  # fmt: skip
+    psnrs = {name: summary[0]["psnr"]["mean"] for name, summary in {**results["scenes"], **results["groups"]}.items()}
+    assert psnrs["Indoor"] == pytest.approx((psnrs["room"] + psnrs["hall"]) / 2) != psnrs["room"]
+    assert r"{Mean: Outdoor \& more} & {3DGS}" in (tmp_path / "out/results.tex").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seeds = ", "cannot read paper.toml"),
+        ("sedes = 2", "unrecognized arguments: --sedes=2"),
+        ("seeds = 'two'", "invalid int value"),
+        ("variants = ['fast']", "must use [[variants]]"),
+        ("[[variants]]\npreset = 'fast'", "has the key 'preset'"),
+        ("[[variants]]\n[[variants]]\nflags = '-r 2'", "the same name"),
+    ],
+)
+def test_invalid_experiment_file_is_a_one_line_error(arguments, tmp_path, capsys, text, message):
+    (tmp_path / "paper.toml").write_text(text)
+    assert main([*arguments, "--experiment=paper.toml"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+def test_trainer_runs_in_its_directory_and_ends_when_compare_is_killed(arguments, tmp_path):
+    script, lock_path = tmp_path / "my trainer/train.py", tmp_path / "my trainer/trainer.lock"
+    prelude = "import filelock, time\nwith filelock.FileLock('trainer.lock'): open('started', 'w'); time.sleep(120)\n"
+    script.write_text(prelude + script.read_text())
+    with subprocess.Popen([sys.executable, "-m", "gs_addons", *arguments], stderr=subprocess.DEVNULL) as process:
+        while not script.with_name("started").exists() and process.poll() is None:
+            time.sleep(0.05)
+        process.kill()
+    with FileLock(lock_path, timeout=30):
+        assert script.with_name("started").exists()

@@ -94,9 +94,8 @@ def test_degraded_and_failed_runs_are_listed_and_excluded_from_means(tmp_path):
     assert [entry["psnr"] for entry in results.summary] == [None, None] and format_csv(results).count(b"\n") == 3
 
 
-def test_lpips_conventions_are_never_mixed(tmp_path):
+def test_rescaled_lpips_is_omitted(tmp_path):
     old, new = write_job(tmp_path / "a", "old"), write_job(tmp_path / "b", "new", lpips_convention="3dgs")
-    assert b"LPIPS is rescaled" in format_latex(collect_results([old], {}))
     assert [run.metrics["lpips"] for run in collect_results([old, new], {}).runs] == [None, 1]
 
 

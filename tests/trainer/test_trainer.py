@@ -13,7 +13,7 @@ pytest.importorskip("pycolmap")
 from harness import PAPER_SHARP_HOOKS
 from PIL import Image
 from plyfile import PlyData
-from scenes import colmap_original, run_cli  # noqa: F401
+from scenes import colmap_original, run_cli, scene  # noqa: F401
 
 from gs_addons.trainer import loop
 
@@ -111,3 +111,24 @@ def test_train_writes_model_when_checkpoint_write_fails(monkeypatch, tmp_path, c
     monkeypatch.setattr(torch, "save", lambda *_: (_ for _ in ()).throw(OSError(28, "No space left on device")))
     assert run_cli("train", *FAST_FLAGS, "--iterations", 3, "--output", tmp_path) == 0
     assert "No space left" in caplog.text and (tmp_path / "point_cloud.ply").exists()
+
+
+def test_photos_without_poses_and_model_file_outputs_are_refused_before_training(scene, tmp_path, capsys):
+    assert run_cli("train", scene / "images", "--output", tmp_path / "out") == 2
+    assert "colmap automatic_reconstructor" in capsys.readouterr().err
+    for name in ("model.sog", "model.PLY", "model.splat"):
+        assert run_cli("train", scene, "--output", tmp_path / name) == 2
+        assert "must be a directory" in capsys.readouterr().err and not (tmp_path / name).exists()
+
+
+def test_all_views_trains_on_every_image_and_reports_no_held_out_figure(scene, tmp_path, capsys, monkeypatch):
+    names, render_model = set(), loop.render_model
+    monkeypatch.setattr(
+        loop, "render_model", lambda model, view: names.add(view.image_name) or render_model(model, view)
+    )
+    flags = "train", scene, "--addons=none", "--iterations=16", "--max-side=16", "--output", tmp_path / "out"
+    assert run_cli(*flags, "--all-views") == 0 and len(names) == len(list((scene / "images").iterdir()))
+    assert run_cli("prune", tmp_path / "out", "--fine-tune=0") == 0
+    output = capsys.readouterr().out
+    assert "Training views: PSNR" in output and "seen in training" in output and "eld out" not in output
+    assert run_cli(*flags) == run_cli("compare", "--run", "a", tmp_path / "out", "--output", tmp_path / "report") == 2
