@@ -1,7 +1,4 @@
-"""Selects the Gaussians that cover the most pixel error: as many as the trainer would, or as the budget allows.
-
-From this directory: gs-addons run TRAIN.py -s SCENE --addons error_densifier:ErrorDensifier --max_gaussians 2M
-"""
+"""Selects the Gaussians that cover the most pixel error: as many as the trainer would, or as the budget allows."""
 
 from dataclasses import dataclass
 

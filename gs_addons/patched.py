@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple, Union
 
 from .common.errors import AddonsError, require
-from .common.exit_status import set_exit_status
 from .common.log import logger
 from .core.count_policy import validate_count_limits
 from .core.hook import Hook
@@ -18,7 +17,6 @@ from .core.renderer import UnrenderableViews
 from .core.schedule import DEFAULT_ITERATION_COUNT
 from .engine.checkpoint import register_numpy_safe_globals
 from .engine.checkpoint_flags import read_checkpoint_info
-from .engine.run_record import DEGRADED_EXIT_STATUS
 from .gsplat import example
 from .hooks.presets import CHOICES, create_hooks, preset, select_stored_settings, validate_setting_effects
 from .hosts import attachment
@@ -160,6 +158,7 @@ def attach(
     flags = {name: value for name, value in _get_flag_values().items() if value is not None}
     runner.register_script(flags, lambda: script_frame.f_locals)
     runner.fuse_ssim(script_frame.f_globals)
+    runner.exit_if_degraded()
     last = runner.run.schedule.iterations
     if last == _default_count and runner.step_count < last:
         values = [*script_frame.f_code.co_consts, *variables, *vars(_arguments).values()]
@@ -172,8 +171,6 @@ def attach(
             hint = f"patch it again, or pass --iterations {runner.step_count} if it has no later phase"
             sys.exit(f"gs_addons: error: {LOOP_ERROR}, which does not iterate over a range; {hint}")
         _call_or_exit(after_step, iteration)
-        if iteration == last and runner.status == "degraded":
-            set_exit_status(DEGRADED_EXIT_STATUS)
 
     wrap_method(runner, "after_backward", _call_or_exit)
     wrap_method(runner, "after_step", end_iteration)
@@ -201,7 +198,10 @@ def strategy_of(trainer: Any) -> Any:
     if not is_wanted():
         return trainer.cfg.strategy
     with _exit_on_error():
-        return example.build_strategy(trainer, hooks, budget, final_count)
+        strategy = example.build_strategy(trainer, hooks, budget, final_count)
+    if trainer.world_size == 1:  # a worker's nonzero status would terminate the others before they save
+        strategy.addons.exit_if_degraded()
+    return strategy
 
 
 def _inherit_arguments() -> Tuple[List[Hook], Optional[int], Optional[int]]:

@@ -7,7 +7,7 @@ import shutil
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Sequence
 
 import torch
 
@@ -63,15 +63,21 @@ def run(arguments: Namespace) -> int:
     require(not duplicate_names, f"--run {', '.join(duplicate_names)} is also a preset in --addons; rename the run")
     seeds = range(arguments.seed or 0, (arguments.seed or 0) + arguments.seeds)
     scenes, device = _name_scenes(arguments.scenes), torch.device(devices[0])
-    jobs = (_plan_external_jobs if arguments.trainer else _plan_built_in_jobs)(arguments, scenes, variants, seeds)
-    scene_name = next(iter([*(job.scene for job in jobs), *scenes]), "Finished runs")
-    given_runs = _read_given_runs(arguments.run, scene_name, seeds[0], device)
-    if any(job.train for job in jobs):
-        load_lpips(torch.device("cpu"))  # so that a failed download stops the command before any training
     groups = {
         title: [name for name, path in scenes.items() if path in {Path(os.path.abspath(member)) for member in members}]
         for title, members in experiment.groups.items()
     }
+    if arguments.trainer:
+        # The command line may select only some of an experiment's scenes.
+        selectors: Dict[str, List[str]] = {path.name: [] for paths in experiment.groups.values() for path in paths}
+        selectors.update({**groups, **{name: [name] for name in scenes}, "": list(scenes)})
+        jobs = _plan_external_jobs(arguments, scenes, selectors, variants, seeds)
+    else:
+        jobs = _plan_built_in_jobs(arguments, scenes, variants, seeds)
+    scene_name = next(iter([*(job.scene for job in jobs), *scenes]), "Finished runs")
+    given_runs = _read_given_runs(arguments.run, scene_name, seeds[0], device)
+    if any(job.train for job in jobs):
+        load_lpips(torch.device("cpu"))  # so that a failed download stops the command before any training
     results = collect_results(jobs, run_jobs(jobs, devices), given_runs, groups)
     if given_runs:
         require_same_ground_truth(results.runs[-len(given_runs) - 1 :])
@@ -164,7 +170,11 @@ def _plan_built_in_jobs(
 
 
 def _plan_external_jobs(
-    arguments: Namespace, scenes: Dict[str, Path], variants: Sequence[Variant], seeds: Sequence[int]
+    arguments: Namespace,
+    scenes: Dict[str, Path],
+    selectors: Dict[str, List[str]],
+    variants: Sequence[Variant],
+    seeds: Sequence[int],
 ) -> List[Job]:
     python = shutil.which(arguments.python or sys.executable)
     require(python, f"--python {arguments.python} is not an executable file")
@@ -174,7 +184,7 @@ def _plan_external_jobs(
     }
     values = {name: getattr(arguments, name) for name in ("sh_degree", "densify_grad_threshold")}
     shared_flags = [f"--{name}={value}" for name, value in values.items() if value is not None]
-    flags = {variant.name: _split_flags([*arguments.flags, *variant.flags], list(scenes)) for variant in variants}
+    flags = {variant.name: _split_flags([*arguments.flags, *variant.flags], selectors) for variant in variants}
     jobs = []
     for name, scene in scenes.items():
         require(scene.is_dir(), f"the scene directory {scene} does not exist")
@@ -185,20 +195,20 @@ def _plan_external_jobs(
     return jobs
 
 
-def _split_flags(texts: Sequence[str], scene_names: Sequence[str]) -> Dict[str, List[str]]:
-    """Return the trainer's arguments for each scene."""
-    flags: Dict[str, List[str]] = {name: [] for name in scene_names}
+def _split_flags(texts: Sequence[str], selectors: Dict[str, List[str]]) -> Dict[str, List[str]]:
+    """Return the trainer's arguments for each scene. `selectors` maps each prefix, or "" for none, to scene names."""
+    flags: Dict[str, List[str]] = {name: [] for name in selectors[""]}
     for text in filter(None, map(str.strip, texts)):
-        selected_name: Optional[str] = None
+        prefix = ""
         if not text.startswith("-"):
-            selected_name, _, text = text.partition(":")
-            hint = f"expected a flag, or one of {', '.join(scene_names)} and a colon"
-            require(selected_name in flags, f"--flags starts with {selected_name!r}; {hint}")
+            prefix, _, text = text.partition(":")
+            hint = f"expected a flag, or one of {', '.join(filter(None, selectors))} and a colon"
+            require(prefix in selectors, f"--flags starts with {prefix!r}; {hint}")
         try:
             words = shlex.split(text.replace(os.sep, "/"))
         except ValueError as error:
             raise AddonsError(f"cannot parse --flags {text!r}: {error}") from error
-        for name in [selected_name] if selected_name else scene_names:
+        for name in selectors[prefix]:
             flags[name] += [word.replace("{scene}", name) for word in words]
     return flags
 

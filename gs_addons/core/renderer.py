@@ -73,6 +73,12 @@ def extract_rgb(image: Any) -> Tensor:
     return (image if image.shape[:-2] == (3,) else image.reshape(image.shape[-3:])[:3]).float()
 
 
+def _sample_views(views: Sequence[Any]) -> Iterator[Any]:
+    """Yield all of a list, or a bounded number of the views of a dataset that loads them on access."""
+    stride = 1 if isinstance(views, (list, tuple)) else len(views) // _MAX_LOADED_VIEW_COUNT + 1
+    return (views[index] for index in range(0, len(views), stride))
+
+
 class Renderer:
     """Rendering leaves the trainer's gradients, densification statistics and RNG state unchanged."""
 
@@ -116,18 +122,19 @@ class Renderer:
             self.views = _copy_views(self._view_source)
 
     def count_pixels(self) -> int:
-        """Estimate the total pixel count of all training views from the first one. Return 0 if unknown."""
-        if isinstance(self.views, UnrenderableViews) and self.views.source_views:
-            views = self.views.source_views
-            return len(views) * getattr(views[0], "image_width", 0) * getattr(views[0], "image_height", 0)
-        return len(self.views) * self.render(self.views[0])[0].numel() if self.can_score else 0
+        """The total pixel count of the training views, or 0 if unknown. A lazy dataset is sampled."""
+        views = getattr(self.views, "source_views", self.views)
+        counts = []
+        for view in _sample_views(views):
+            count = getattr(view, "image_width", 0) * getattr(view, "image_height", 0)
+            counts.append(count or (self.render(view)[0].numel() if self.can_score else 0))
+        return len(views) * sum(counts) // max(1, len(counts))
 
     def get_camera_centers(self) -> Tensor:
         """Return the positions [V,3] of the views that have a `camera_center`. A lazy dataset is sampled, once."""
         if self._camera_centers is None:
             views = getattr(self.views, "source_views", self.views)
-            stride = 1 if isinstance(views, (list, tuple)) else len(views) // _MAX_LOADED_VIEW_COUNT + 1
-            centers = [getattr(views[index], "camera_center", None) for index in range(0, len(views), stride)]
+            centers = [getattr(view, "camera_center", None) for view in _sample_views(views)]
             rows = [center.detach().to(self.device).reshape(1, 3) for center in centers if isinstance(center, Tensor)]
             self._camera_centers = torch.cat([torch.zeros(0, 3, device=self.device), *rows]).float()
         return self._camera_centers

@@ -15,10 +15,12 @@ from .absolute_gradient import AbsoluteGradient
 from .editing import apply_edits
 from .events import EventCode
 from .hook_dispatcher import HookDispatcher
+from .memory_limit import compute_memory_limit
 
 _SELECTED_KEY = "runner.chosen"  # row state keys are stored in checkpoints
 _STAGES = "before_densify", "select", "split", "plan_densification"
 _PICKED_KEY, _PRIORITY_KEY, _GRADIENT_KEY = "runner.picked", "runner.priority", "runner.gradient"
+_LIMIT_TOLERANCE = 0.05  # a densification also prunes, so it ends slightly below a limit that binds
 
 
 class Densification:
@@ -29,6 +31,7 @@ class Densification:
         self._policy, self._log = CountPolicy(dispatcher.state), dispatcher.event_log
         self.absolute_gradient = AbsoluteGradient(dispatcher)
         self._is_split_pending = self._has_missed_densification = False
+        self._memory_limit: Optional[int] = None  # of the current densification
         self.pause_end = 0  # set by an adapter whose trainer skips the scheduled densifications before this iteration
 
     @property
@@ -114,6 +117,13 @@ class Densification:
         self._rows.reset(_SELECTED_KEY)
         if not self.is_growing:
             return
+        state = self._state
+        # Without gradients, as in MCMC, a limit would become the target count.
+        if state.ends_growth and state.budget is None and candidates.gradient is not None:
+            self._memory_limit = compute_memory_limit(self._model)
+        if self._memory_limit is not None:
+            self._memory_limit = max(self._memory_limit, state.final_count or 0)
+            max_count = min(self._memory_limit, max_count or self._memory_limit)
         with self._dispatcher.gather_model() as model_view:
             run, candidates = model_view.run, model_view.sync_candidates(candidates)
             finite = run.primitives.finite
@@ -189,6 +199,10 @@ class Densification:
         if self._state.densified:
             self._state.previous_densification = int(iteration)
         self._state.densified = self._is_split_pending = False
+        limit, self._memory_limit = self._memory_limit, None
+        is_bound = limit is not None and self._model.get_global_count() >= (1 - _LIMIT_TOLERANCE) * limit
+        if is_bound and all(event.code != EventCode.MEMORY_LIMITED for event in self._log.events):
+            self._log.emit_event(EventCode.MEMORY_LIMITED, BUDGET_SOURCE, limit=limit)
 
     def _has_hooks(self, *stages: str) -> bool:
         return any(map(self._dispatcher.get_hooks, stages))

@@ -40,6 +40,7 @@ class EventCode(str, enum.Enum):
     FULL_PRUNE_IGNORED = "full_prune_ignored"
     LATE_EDIT_IGNORED = "late_edit_ignored"
     BUDGET_ENFORCED = "budget_enforced"
+    MEMORY_LIMITED = "memory_limited"
     FINAL_COUNT_MISSED = "final_count_missed"
     HOOK_STATE_MISSING = "hook_state_missing"
     ROW_STATE_MISSING = "row_state_missing"
@@ -73,6 +74,7 @@ MESSAGES = {
     EventCode.FULL_PRUNE_IGNORED: (WARNING, "ignored {hook}'s edit at iteration {iteration}: it prunes every Gaussian"),
     EventCode.LATE_EDIT_IGNORED: (WARNING, "ignored the return value of {hook}.finish; return edits from final_edit"),
     EventCode.BUDGET_ENFORCED: (INFO, "pruning {row_count} Gaussians to the budget of {budget}"),
+    EventCode.MEMORY_LIMITED: (WARNING, "GPU memory limits the count to {limit:,}; --max_gaussians overrides this"),
     EventCode.FINAL_COUNT_MISSED: (WARNING, "ended with {row_count} Gaussians instead of {expected}, because {cause}"),
     EventCode.HOOK_STATE_MISSING: (INFO, "the checkpoint has no hook state; reinitialized it at iteration {start}"),
     EventCode.ROW_STATE_MISSING: (INFO, "reinitialized {names}: the checkpoint has no matching row state"),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core import Candidates, Frame, Hook, Renderer, Run, require_number
 from ..ops.adam import apply_adam_step
-from .blur_objective import MAX_BLUR, compute_blur_map_gradient
+from .blur_objective import DETAIL_RADIUS, MAX_BLUR, compute_blur_map_gradient
 
 START_BLUR = 0.3
 _START_LOGIT = math.log(START_BLUR / (MAX_BLUR - START_BLUR))
@@ -43,6 +43,7 @@ class BlurDensifier(Hook):
         learning_rate: the learning rate of σ's logit, per iteration of a 100-iteration densification interval.
         update_every: the number of iterations between updates of σ; the learning rate is multiplied by it.
         reference_pixels: larger images are downscaled to this pixel count before σ is measured.
+        detail_radius: the radius in pixels of the blur kernel that measures detail for the penalty.
     """
 
     key: ClassVar[str] = "blur"
@@ -55,6 +56,7 @@ class BlurDensifier(Hook):
     learning_rate: float = 0.05
     update_every: int = 16
     reference_pixels: int = 1256 * 828
+    detail_radius: int = DETAIL_RADIUS
 
     def __post_init__(self) -> None:
         require_number("blur.threshold", self.threshold, START_BLUR + 0.01, MAX_BLUR)
@@ -63,6 +65,7 @@ class BlurDensifier(Hook):
         require_number("blur.learning_rate", self.learning_rate)
         require_number("blur.update_every", self.update_every, 1, integer=True)
         require_number("blur.reference_pixels", self.reference_pixels, 1, integer=True)
+        require_number("blur.detail_radius", self.detail_radius, 1, integer=True)
 
     def setup(self, run: Run) -> None:
         run.require(self, render=True, frames=True, gradients=True)
@@ -95,7 +98,9 @@ class BlurDensifier(Hook):
         logits, momentum, variance = state
         levels = logits.sigmoid()
         with renderer.paint(frame.view, levels) as (blur_map, gather_pixels):
-            map_gradient = compute_blur_map_gradient(frame, blur_map, self.penalty, self.reference_pixels)
+            map_gradient = compute_blur_map_gradient(
+                frame, blur_map, self.penalty, self.reference_pixels, self.detail_radius
+            )
             level_gradient = gather_pixels(map_gradient)
         apply_adam_step(logits, level_gradient * levels * (1 - levels), momentum, variance, step, lr, _BETAS, 1e-15)
         return blur_map

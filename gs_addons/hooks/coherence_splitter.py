@@ -30,6 +30,7 @@ class CoherenceSplitter(Hook):
         fraction: the fraction of the Gaussians to split each time, rounded up.
         times: the number of split steps.
         neighbours: the number of nearest neighbors in the mean distance.
+        skip_background: exclude the large background Gaussians, which the paper does not.
     """
 
     key: ClassVar[str] = "coherence"
@@ -38,6 +39,7 @@ class CoherenceSplitter(Hook):
     fraction: float = 0.0005
     times: int = 5
     neighbours: int = 3
+    skip_background: bool = True
 
     def __post_init__(self) -> None:
         require_number("coherence.fraction", self.fraction, 0, 1)
@@ -64,7 +66,7 @@ class CoherenceSplitter(Hook):
         finite_rows = primitives.finite.nonzero()[:, 0]
         sizes = primitives.scales.amax(1)
         is_background = (sizes > _EXTENT_RATIO * run.extent) & (sizes > _MEDIAN_RATIO * sizes.nanmedian())
-        eligible = run.rows[_VISIBLE_KEY] & ~is_background
+        eligible = run.rows[_VISIBLE_KEY] & ~(is_background & self.skip_background)
         split_count = math.ceil(round(self.fraction * len(primitives.means), 6))
         means = primitives.means[finite_rows]
         indices = select_most_isolated(means, eligible[finite_rows], split_count, self.neighbours)

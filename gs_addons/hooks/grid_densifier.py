@@ -13,14 +13,13 @@ from ..core.count_policy import compute_added_count
 from ..core.schedule import DEFAULT_GROWTH_START
 from ..core.scores import compute_detail_scores
 from ..ops.ranking import build_prune_mask, build_top_k_mask, select_top_k
-from .count_estimate import compute_density_factor, update_count_estimate
+from .count_estimate import update_count_estimate
 from .grid_split import can_measure_views, measure_views, split_on_grid
 from .long_axis_splitter import LongAxisSplitter
 from .mask_overflow import find_mask_overflow
 from .usage import close_usage_window, declare_usage_rows, record_usage
 
 _IS_LIMITED_KEY = "grid.is_limited"  # whether a limit, not the estimate, has set the count
-_REDUCTION_KEY = "grid.peak_reduction"  # by the density factor; it counts toward the final prune
 _MIN_OPACITY, _MAX_OPACITY_LOGIT = 0.005, math.log(0.8 / 0.2)
 _GRID_LOOKAHEAD = 0.15  # a grid split may use the capacity of this much more of the densification phase
 _MAX_SPLIT_FRACTION = 1 / 3  # of the eligible Gaussians, in one long-axis step
@@ -113,7 +112,7 @@ class GridDensifier(Hook):
         if run.final_count or run.numbers.get(_IS_LIMITED_KEY, True) or not run.renderer.can_score:
             return None
         row_count = len(run.primitives.means)
-        kept_count = math.ceil((row_count + run.numbers.get(_REDUCTION_KEY, 0)) * (1 - self.final_prune))
+        kept_count = math.ceil(row_count * (1 - self.final_prune))
         return Edit(prune=build_prune_mask(compute_detail_scores(run), kept_count)) if kept_count < row_count else None
 
     def _count_grid_steps(self, progress: float) -> int:
@@ -125,9 +124,7 @@ class GridDensifier(Hook):
         if candidates.gradient is None:
             peak_count: float = max_count or row_count
         else:
-            estimate = update_count_estimate(run, candidates.gradient)
-            peak_count = self.count_scale * estimate * compute_density_factor(run, estimate)
-            run.numbers[_REDUCTION_KEY] = max(0, self.count_scale * estimate - max(peak_count, run.start_count))
+            peak_count = self.count_scale * update_count_estimate(run, candidates.gradient)
         run.numbers[_IS_LIMITED_KEY] = float(peak_count >= limit)
         peak_count = min(limit, max(peak_count, run.final_count or 0))
         count = run.start_count + compute_added_count(run.start_count, peak_count, progress)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Tuple
+from typing import List, Tuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from ..ops.frequency import compute_frequency_map
 from ..ops.geometry import compute_axes, project_axis_lengths, rotate_vectors
 
 _VIEWS_PER_STEP, _MIN_VIEW_COUNT = 0.004, 20  # the sample size; each view costs about two iterations
+_LARGE_VIEW_COUNT, _MAX_VIEW_STRIDE = 300, 8  # in a larger dataset, at least every eighth view is measured
 _CORNERS = [[bool(corner >> axis & 1) for axis in range(3)] for corner in range(8)]
 _CHILD_OFFSET = math.sqrt(3) / 2  # in the parent's standard deviations; preserves its variance
 
@@ -24,7 +25,7 @@ def can_measure_views(run: Run) -> bool:
 
 
 def measure_views(run: Run, size_ratio: float, vote_fraction: float) -> Tuple[Tensor, Tensor]:
-    """Return the long axes [N,3] and each Gaussian's mean D-SSIM per view [N], over a random sample of the views.
+    """Return the long axes [N,3] and each Gaussian's mean D-SSIM per view [N], over a sample of the views.
 
     An axis is long if its projected standard deviation times the image frequency exceeds `size_ratio` in any view.
     A Gaussian has no long axis unless it has one in over `vote_fraction` of the sampled views where it is visible.
@@ -34,8 +35,7 @@ def measure_views(run: Run, size_ratio: float, vote_fraction: float) -> Tuple[Te
     axes = compute_axes(primitives.quaternions, primitives.scales)
     long_axes = torch.zeros_like(primitives.means, dtype=torch.bool)
     vote_counts, view_counts, error_sums = torch.zeros(3, len(axes), device=axes.device)
-    sample_size = max(_MIN_VIEW_COUNT, round(_VIEWS_PER_STEP * run.schedule.step_count))
-    for view_index in torch.randperm(len(renderer.views), generator=run.generator, device="cpu")[:sample_size].tolist():
+    for view_index in _select_view_indices(run):
         view = renderer.views[view_index]
         image = renderer.render(view)
         height, width = image.shape[1:]
@@ -54,6 +54,25 @@ def measure_views(run: Run, size_ratio: float, vote_fraction: float) -> Tuple[Te
         error_sums += errors
     long_axes &= (vote_counts > vote_fraction * view_counts)[:, None]
     return long_axes, error_sums.clamp_(min=0) / view_counts.clamp(min=1)
+
+
+def _select_view_indices(run: Run) -> List[int]:
+    """A random sample. In a large dataset it can miss whole regions, so the cameras farthest from it are added."""
+    views, size = run.renderer.views, max(_MIN_VIEW_COUNT, round(_VIEWS_PER_STEP * run.schedule.step_count))
+    indices: List[int] = torch.randperm(len(views), generator=run.generator, device="cpu")[:size].tolist()
+    added_count, centers = len(views) // _MAX_VIEW_STRIDE, run.renderer.get_camera_centers()
+    if len(views) <= _LARGE_VIEW_COUNT:
+        return indices
+    if len(centers) < len(views):  # a lazy dataset, which is in capture order
+        return sorted({*indices, *range(0, len(views), _MAX_VIEW_STRIDE)})
+    centers = centers.cpu()
+    distances = torch.stack([(centers - centers[index]).norm(dim=1) for index in indices]).amin(0)
+    for _ in range(added_count):
+        if not distances.any():  # all remaining views share a position with a sampled one
+            break
+        indices.append(int(distances.argmax()))
+        distances = distances.minimum((centers - centers[indices[-1]]).norm(dim=1))
+    return indices
 
 
 def split_on_grid(primitives: Primitives, rows: Tensor, long_axes: Tensor, max_opacity_logit: float) -> Split:

@@ -29,6 +29,7 @@ Hooks = Union[str, Hook, Iterable[Union[str, Hook]]]
 HookSpecs = Dict[Type[Hook], Mapping[str, Any]]  # each hook class with its nondefault settings
 _Overrides = Mapping[Type[Hook], Optional[Mapping[str, Any]]]
 
+_UNLIMITED = 10**9
 _SHARP: HookSpecs = {
     BlurDensifier: {"update_every": 48},
     SoftOpacityAttenuator: {},
@@ -53,6 +54,16 @@ PRESETS: Dict[str, HookSpecs] = {
         SizeLimiter: {},
         FewViewRegularizer: {"jitter": 0.15, "opacity_penalty": 0.0},  # in a short run, the penalty raises LPIPS
         KernelFusion: {},
+    },
+    # The published methods. They keep only the corrections without which a printed formula cannot work.
+    "sharpgs": {
+        BlurDensifier: {"update_every": 1, "reference_pixels": _UNLIMITED},
+        SoftOpacityAttenuator: {"raise_opacity": True},
+    },
+    "denoising-gs": {
+        MomentumSGLD: {"noise_limit": _UNLIMITED, "rescale_noise": False},
+        FisherPruner: {"score": "trace"},
+        CoherenceSplitter: {"skip_background": False},
     },
 }
 # Overrides that apply when two presets are combined. None removes a hook.

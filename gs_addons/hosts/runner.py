@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..common.errors import require
+from ..common.exit_status import set_exit_status
 from ..common.log import logger
 from ..core import Hook, Renderer
 from ..core.composition import sort_and_validate_hooks
@@ -19,7 +20,7 @@ from ..engine.checkpoint_flags import serialize_flags
 from ..engine.hook_dispatcher import HookDispatcher
 from ..engine.iteration_controller import IterationController
 from ..engine.iteration_selector import IterationSelector
-from ..engine.run_record import RunRecorder
+from ..engine.run_record import DEGRADED_EXIT_STATUS, RunRecorder
 from ..hooks import LongAxisSplitter, StagedPruner
 from ..hooks.final_count import FinalCount
 from ..hooks.kernel_fusion import PACKED_IMAGES, RENDERS, SSIM_CALLS, STATISTICS_UPDATES, KernelFusion
@@ -154,6 +155,15 @@ class Runner:
         self._host.register_loop_tensors(get_variables)
         self._controller.set_checkpoint_note(serialize_flags(flags))
         self._recorder.flags = flags
+
+    def exit_if_degraded(self) -> None:
+        """For a patched script: after a degraded run, exit with a nonzero status once the script has ended."""
+
+        def check_status() -> None:
+            if self.status == "degraded":
+                set_exit_status(DEGRADED_EXIT_STATUS)
+
+        self._controller.finish_callbacks.append(check_status)
 
     def fuse_ssim(self, script_globals: Dict[str, Any]) -> None:
         """For a patched script: replace its function `ssim`, if `KernelFusion` requests it."""

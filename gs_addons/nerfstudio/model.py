@@ -33,7 +33,7 @@ from ..ops.geometry import compute_world_to_clip
 class AddonsModelConfig(SplatfactoModelConfig):
     _target: Type = field(default_factory=lambda: AddonsModel)
     addons: str = "sharp"
-    """none, sharp, denoise, compact, fast or a custom hook as module:Class, joined with +"""
+    """a preset such as none, sharp, compact or fast, or a custom hook as module:Class, joined with +"""
     addons_set: Tuple[str, ...] = ()
     """settings of the hooks, such as blur.threshold=1.5"""
     max_gaussians: Union[int, str, None] = None

@@ -7,7 +7,6 @@ from harness import FAMILIES, TrainerHarness, TrainingRecorder, has_equal_parame
 
 import gs_addons as ga
 from gs_addons.core.planning import get_step_count
-from gs_addons.hooks.count_estimate import compute_density_factor
 
 FAST = "--addons", "fast", "--iterations", 100
 
@@ -34,23 +33,10 @@ def test_count_depends_on_gradient_threshold_and_count_scale(monkeypatch):
     assert 320 == get_peak_count(1) < get_peak_count(2e-3, 0.5) < get_peak_count(2e-3) < get_peak_count(1e-3)
 
 
-def test_density_factor_falls_with_gaussians_per_unmasked_pixel(monkeypatch):
-    harness = TrainerHarness(monkeypatch)
-    run = harness.attach_hooks("fast").run
-    factors = [compute_density_factor(run, density * 64 * 48) for density in (0.001, 0.1, 0.2, 0.6, 3)]
-    assert 0.6 == factors[0] < factors[1] < factors[2] < factors[3] == factors[4] == 1
-    harness.views[0].alpha_mask = (torch.arange(64) < 32).float().expand(1, 48, 64)
-    assert compute_density_factor(run, 0.1 * 64 * 48) == pytest.approx(factors[2])
-    harness.views[0].alpha_mask = torch.zeros(1, 48, 64)
-    assert compute_density_factor(run, 1) == 1
-
-
-@pytest.mark.parametrize(("factor", "peak_count", "final_count"), [(1, 500, 375), (0.9, 450, 375), (0.7, 350, 350)])
-def test_density_factor_lowers_peak_and_counts_toward_final_prune(monkeypatch, factor, peak_count, final_count):
+def test_count_peaks_at_the_estimate_and_ends_after_the_final_prune(monkeypatch):
     monkeypatch.setattr("gs_addons.hooks.grid_densifier.update_count_estimate", lambda *_: 500)
-    monkeypatch.setattr("gs_addons.hooks.grid_densifier.compute_density_factor", lambda *_: factor)
-    model, _, actual_peak_count = train_fast(monkeypatch)
-    assert (actual_peak_count, len(model._xyz)) == pytest.approx((peak_count, final_count), abs=6)
+    model, _, peak_count = train_fast(monkeypatch)
+    assert (peak_count, len(model._xyz)) == pytest.approx((500, 375), abs=6)
 
 
 @pytest.mark.parametrize(

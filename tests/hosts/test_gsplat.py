@@ -28,6 +28,13 @@ from gs_addons.conformance import check_host
 from gs_addons.gsplat.example import build_strategy
 
 parametrize_strategy = pytest.mark.parametrize("mcmc", [False, True])
+FAILING_HOOK_SOURCE = """
+import gs_addons as ga
+
+class Pruner(ga.Hook):
+    def after_step(self, run):
+        return ga.Edit(prune=run.primitives.finite) if run.iteration == 2 else None
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -177,6 +184,11 @@ def test_gsplat_example_patches_runs_and_reverts(tmp_path):
     command = [sys.executable, "-m", "gs_addons", "run", "--cpu", str(script), *flags]
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert result.stdout.split()[-2:] == ["100", "Gaussians"], result.stderr
+    (tmp_path / "failing.py").write_text(FAILING_HOOK_SOURCE)
+    launcher = "from gs_addons.cuda_emulation.install import install_emulation; install_emulation('gsplat')"
+    (tmp_path / "direct.py").write_text(f"{launcher}\n{script.read_text()}")
+    result = subprocess.run([sys.executable, "direct.py", "--addons=failing:Pruner"], capture_output=True, cwd=tmp_path)
+    assert (result.returncode, result.stdout.split()[-1]) == (3, b"Gaussians"), result.stderr
     assert main(["patch", str(tmp_path), "--revert"]) == 0
     assert script.read_bytes() == original
 

@@ -18,6 +18,9 @@ from nerfstudio.models.splatfacto import SplatfactoModelConfig
 from processes import CPU_LAUNCHER, parse_counter, start_module, wait_for_output
 from scenes import colmap_original  # noqa: F401
 
+import gs_addons as ga
+from gs_addons.core.planning import plan_schedule
+
 IS_MAIN_BRANCH = hasattr(SplatfactoModelConfig, "strategy")
 requires_main_branch = pytest.mark.skipif(not IS_MAIN_BRANCH, reason="nerfstudio 1.1.5 lacks this option")
 BUDGET = 3000
@@ -30,6 +33,10 @@ class WidthLogger(ga.Hook):
 
     def after_backward(self, run):
         print(self.label, run.frame().target.shape[2], flush=True)
+
+class DensificationLogger(ga.Hook):
+    def before_densify(self, run):
+        print("densifying at", run.iteration, flush=True)
 """
 
 
@@ -43,6 +50,9 @@ def ns_train(colmap_original, tmp_path):
             **{"pipeline.datamanager.cache-images": "cpu", "vis": "tensorboard"},
             "machine.device-type": "cpu" if launcher == CPU_LAUNCHER else "cuda",
         }
+        if steps is None:  # the trainer's own schedule
+            del settings["max-num-iterations"], settings["pipeline.model.warmup-length"]
+            del settings["pipeline.model.refine-every"]
         data = "colmap", "--data", colmap_original, "--colmap-path", "sparse/0", "--downscale-factor", 1
         options = [part for key, value in settings.items() for part in (f"--{key}", value)]
         command = *launcher, Path(sys.executable).with_name("ns-train"), method, *options, *flags, *data
@@ -94,6 +104,20 @@ def test_presets_and_custom_hook_resume(ns_train, tmp_path):
     )
     assert parse_counter(second_output, "MomentumSGLD", "steps") > 80
     assert f"{len(means):,}" == re.search(r"([\d,]+) Gaussians after", second_output)[1]
+
+
+def test_fast_skips_to_the_last_step_and_follows_the_plan(ns_train, tmp_path):
+    (tmp_path / "my_hooks.py").write_text(CUSTOM_HOOK_SOURCE)
+    settings = {
+        "addons": "fast+my_hooks:DensificationLogger",
+        "addons-set": "schedule.length=0.01",
+        "max-gaussians": BUDGET,
+    }
+    flags = (f"{MODEL_PREFIX}{name}={value}" for name, value in settings.items())
+    output, checkpoint, _ = ns_train("run", *flags, steps=None)
+    expected = plan_schedule(ga.preset("fast"), ga.core.Schedule.create_default(30_000)).densifications
+    assert list(map(int, re.findall(r"densifying at (\d+)", output))) == list(expected)
+    assert checkpoint.name == "step-000029999.ckpt" and parse_counter(output, "ShortSchedule", "steps") < 1000
 
 
 def test_resumed_run_reaches_final_count_at_nerfstudios_last_step(ns_train, tmp_path):

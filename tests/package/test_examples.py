@@ -16,6 +16,7 @@ EXPECTED = {
 }
 HOOK_NAMES = {
     "abs_gs": "AbsoluteGradientSelector",
+    "error_densifier": "ErrorDensifier",
     "mini_splatting": "DepthReinitializer",
     "revising_densification": "ErrorSelector",
 }

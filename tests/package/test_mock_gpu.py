@@ -1,6 +1,7 @@
 """Every preset, integration and command on a mock GPU, using cuda:1 wherever the device can be chosen."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -10,7 +11,7 @@ import torch
 if torch.__version__ < "2.7" or torch.cuda.is_available():
     pytest.skip("the mock GPUs require torch >= 2.7 and no real GPU", allow_module_level=True)
 
-from harness import COMBINED_PRESETS, FAMILIES, TRAINERS_DIRECTORY, TrainerHarness, run_trainer
+from harness import COMBINED_PRESETS, FAMILIES, TRAINERS_DIRECTORY, TrainerHarness, TrainingRecorder, run_trainer
 from pretend_gpu import GSPLAT_RUNS, install_extensions, mock_cuda_devices
 from scenes import colmap_original, run_cli  # noqa: F401
 
@@ -19,6 +20,7 @@ from gs_addons.conformance import check_host
 from gs_addons.hooks.presets import PRESETS
 
 SHORT_SCHEDULE = "--iterations", 45, "--densify_until_iter", 35
+FREE_BYTES = 500_000
 
 
 @pytest.fixture
@@ -119,11 +121,29 @@ def test_decorated_optimizer_handles_masked_cpu_images(gpus, monkeypatch, preset
         "render": harness.render,
         "max_gaussians": 400,
     }
-    runner = ga.with_hooks(ga.preset(preset, ["attenuation.every=10"] * (preset in ("sharp", "compact"))), **options)(
-        harness.model.optimizer
-    ).addons
+    runner = ga.with_hooks(
+        ga.preset(preset, ["attenuation.every=10"] * (preset in ("sharp", "compact", "sharpgs"))), **options
+    )(harness.model.optimizer).addons
     harness.train_iterations(range(1, 46), densify=True)
     assert all(runner.run.counts.values()) and gpus.reads.steady_iteration_count > 25
+
+
+@pytest.mark.parametrize("preset", ["fast", "sharpgs"])
+def test_free_memory_limits_the_count_unless_a_budget_is_set(gpus, monkeypatch, caplog, preset):
+    def train_peak_count(free_bytes, *flags):
+        caplog.clear()
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (free_bytes, 10**10))
+        recorder = TrainingRecorder()
+        flags = *SHORT_SCHEDULE, "--addons", preset, "--densify_grad_threshold", 1e-5, *flags
+        run_trainer(monkeypatch, "vanilla_2023", *flags, extra_hooks=[recorder])
+        return max(recorder.counts.values()), re.findall(r"GPU memory limits the count to (\d+)", caplog.text)
+
+    unlimited_count, messages = train_peak_count(10**10)
+    assert not messages
+    count, (limit,) = train_peak_count(FREE_BYTES)
+    assert 320 < int(limit) <= count + 20 < 0.8 * unlimited_count
+    assert train_peak_count(0) == (320, ["320"])  # the limit never prunes
+    assert train_peak_count(0, "--max_gaussians", 400) == (pytest.approx(400, abs=20), [])
 
 
 def test_conformance_check_passes(gpus, monkeypatch):

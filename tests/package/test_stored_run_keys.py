@@ -74,7 +74,7 @@ def test_stored_run_is_rejected_if_camera_serialization_changes(name, field, mon
 def test_train_run_key_equals_stored_key_and_covers_every_config_field():
     assert main(COMMANDS["train"]) == 0
     expected = torch.load(FIXTURES / "interrupted" / "checkpoint.pt", weights_only=True)["run"]
-    assert json.loads(Path("interrupted", "metrics.json").read_text())["settings"] == expected
+    assert json.loads(Path("interrupted", "metrics.json").read_text())["settings"] == {**expected, "all_views": False}
     assert set(RUN_KEY_FIELDS.values()) == {field.name for field in dataclasses.fields(TrainerConfig)}
 
 

@@ -113,7 +113,7 @@ def test_train_writes_model_when_checkpoint_write_fails(monkeypatch, tmp_path, c
     assert "No space left" in caplog.text and (tmp_path / "point_cloud.ply").exists()
 
 
-def test_photos_without_poses_and_model_file_outputs_are_refused_before_training(scene, tmp_path, capsys):
+def test_images_without_poses_and_model_file_outputs_are_rejected_before_training(scene, tmp_path, capsys):
     assert run_cli("train", scene / "images", "--output", tmp_path / "out") == 2
     assert "colmap automatic_reconstructor" in capsys.readouterr().err
     for name in ("model.sog", "model.PLY", "model.splat"):

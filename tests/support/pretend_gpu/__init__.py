@@ -78,8 +78,11 @@ class MockGpus:
             "manual_seed": torch.default_generator.manual_seed,
             "is_current_stream_capturing": lambda: False,
             "Event": emulation.Event,
-            **dict.fromkeys(("synchronize", "empty_cache", "manual_seed_all"), lambda *_: None),
-            "max_memory_allocated": lambda *_: 0,
+            **dict.fromkeys(
+                ("synchronize", "empty_cache", "manual_seed_all", "reset_peak_memory_stats"), lambda *_: None
+            ),
+            **dict.fromkeys(("max_memory_allocated", "memory_allocated", "memory_reserved"), lambda *_: 0),
+            "mem_get_info": lambda *_: (80 * 10**9,) * 2,
         }
 
     def _make_generator_class(self):
