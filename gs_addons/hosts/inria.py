@@ -30,6 +30,7 @@ class InriaHost(Host):
     has_own_densification = skips_last_step = True
     _previous_scores: Optional[Tensor] = None
     _accepts_selection = True
+    _may_bypass_selection = False  # the model has further densification methods, and has not yet used the standard ones
     _expected_added_count = _actual_added_count = 0  # in the current densification
 
     @staticmethod
@@ -56,6 +57,7 @@ class InriaHost(Host):
             "restore": self._intercept_restore,
         }
         for name in filter(_DENSIFY_PATTERN.search, dir(type(self.model))):
+            self._may_bypass_selection |= name not in wrappers
             if _returns_nothing(getattr(type(self.model), name)):
                 wrappers[name] = functools.partial(self._skip_unplanned_call, wrappers.get(name))
         for name, wrapper in wrappers.items():
@@ -70,7 +72,7 @@ class InriaHost(Host):
 
     def _densify_without_trainer(self, max_count: Optional[int] = None) -> None:
         # A trainer with its own target count may fail if it finds more rows than it has ever created.
-        has_own_limit = not self._accepts_selection and self._tracker is not None
+        has_own_limit = (self._may_bypass_selection or not self._accepts_selection) and self._tracker is not None
         if self.runner.densification.can_add_splits:
             peak_count = max(self.count, getattr(self._tracker, "peak_count", 0))
             super()._densify_without_trainer(peak_count if has_own_limit else max_count)
@@ -135,7 +137,7 @@ class InriaHost(Host):
         if not self._accepts_selection or scores is None or scores.dtype == torch.bool:
             return densify(*args, **kwargs)
         # Clone and split share one selection, unless a fork passes them different scores.
-        is_first = not runner.run.densified
+        is_first, self._may_bypass_selection = not runner.run.densified, False
         if is_first or not self._matches_previous_scores(scores):
             runner.before_densify()
             runner.choose(self._read_candidates(arguments))

@@ -22,7 +22,9 @@ def test_every_region_of_two_thousand_views_is_sampled(is_lazy, seed):
     """Each of 200 regions has ten views. Trainers shuffle a list, and a lazy dataset is in capture order."""
     generator = torch.Generator().manual_seed(seed)
     regions = (torch.arange(2000) if is_lazy else torch.randperm(2000, generator=generator)) // 10
-    centers = torch.stack([regions % 20, regions // 20, 0 * regions], 1) + 0.1 * torch.rand(2000, 3, generator=generator)
+    centers = torch.stack([regions % 20, regions // 20, 0 * regions], 1) + 0.1 * torch.rand(
+        2000, 3, generator=generator
+    )
     renderer = SimpleNamespace(views=regions, get_camera_centers=lambda: centers[:: 7 if is_lazy else 1])
     run = SimpleNamespace(renderer=renderer, schedule=SimpleNamespace(step_count=20_000), generator=generator)
     indices = _select_view_indices(run)

@@ -76,6 +76,14 @@ def test_fast_replaces_fork_densification(train, monkeypatch, caplog, variant):
     assert all(values.isfinite().all() for values in model.get_rows())
 
 
+@pytest.mark.parametrize("preset", ["fast", "sharp", "compact"])
+def test_planned_densification_stays_under_a_forks_target_count(train, preset):
+    """The plan starts one interval before the fork's first densification."""
+    flags = "--densify_from_iter", 5, "--densify_grad_threshold", 1e-5
+    runner = train("own target count", "--addons", preset, *flags)[1]
+    assert runner.run.schedule.densifications[0] == 5 and runner.run.counts["GridDensifier"]["split"]
+
+
 def test_blur_selection_is_split_after_custom_policy(train):
     runner = train("custom policy", "--addons", PAPER_SHARP_HOOKS, "--addons_set", "blur.threshold=0.5")[1]
     assert runner.run.counts["LongAxisSplitter"]["split"]

@@ -114,7 +114,9 @@ def test_fast_skips_to_the_last_step_and_follows_the_plan(ns_train, tmp_path):
         "max-gaussians": BUDGET,
     }
     flags = (f"{MODEL_PREFIX}{name}={value}" for name, value in settings.items())
-    output, checkpoint, _ = ns_train("run", *flags, steps=None)
+    output, checkpoint, _ = ns_train(
+        "run", *flags, "--steps-per-eval-image=0", "--steps-per-eval-all-images=0", steps=None
+    )
     expected = plan_schedule(ga.preset("fast"), ga.core.Schedule.create_default(30_000)).densifications
     assert list(map(int, re.findall(r"densifying at (\d+)", output))) == list(expected)
     assert checkpoint.name == "step-000029999.ckpt" and parse_counter(output, "ShortSchedule", "steps") < 1000

@@ -72,6 +72,16 @@ class ConfigParser(argparse.ArgumentParser):
 
 SUPPORTED_FORKS = {
     "custom policy": [override_model(RANK_POLICY), USE_RANK_POLICY],
+    "own target count": [
+        override_model(
+            """
+    def densify_with_score(self, target_count, extent):
+        assert len(self._xyz) < target_count
+        self.clone_rows(torch.arange(len(self._xyz)) < target_count - len(self._xyz), 1e9)
+"""
+        ),
+        (DENSIFY_CALL, "model.densify_with_score(321 + 3 * step, scene.cameras_extent)"),
+    ],
     "custom resizing": [
         override_model(
             RANK_POLICY
