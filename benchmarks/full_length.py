@@ -4,7 +4,7 @@
 
 SCENES is a directory of COLMAP scenes. A run takes up to 15 minutes on one core. This uses the scheduler, statistics
 and report of `gs-addons compare`, so the same command resumes after an interruption. A change to the package, the
-benchmark code or the device starts again. `--models full-size` uses the scene without downscaling and needs a GPU.
+benchmark code or the device starts again.
 """
 
 import argparse
@@ -41,7 +41,6 @@ MODELS = {
     "few-views": downscaled_scenes.load_few_views,
     "narrow-baseline": downscaled_scenes.load_narrow_baseline,
     "indoor": downscaled_scenes.load_indoor,
-    "full-size": downscaled_scenes.load_full_size,
 }
 # (image name, x, y) of each window, for scenes whose most visible point is not representative.
 CROP_CENTERS = {"garden": {"paving": ("DSC07956.jpg", 620, 500), "grass": ("DSC07956.jpg", 110, 340)}}
@@ -149,7 +148,7 @@ def parse_options():
     parser.add_argument("scenes", type=Path)
     names_help = "scene names; few-views and narrow-baseline use only the first"
     parser.add_argument("--names", type=split_commas, default="garden,caliterra,skull", help=names_help)
-    parser.add_argument("--models", type=split_commas, default=",".join(list(MODELS)[:-2]), help=", ".join(MODELS))
+    parser.add_argument("--models", type=split_commas, default=",".join(list(MODELS)[:-1]), help=", ".join(MODELS))
     parser.add_argument("--cases", type=split_commas, help="run only these cases, such as window-garden-paving")
     center_help = "IMAGE,X,Y: center a window on this pixel instead of the default ones"
     parser.add_argument("--center", type=parse_center, action="append", default=[], help=center_help)

@@ -14,7 +14,7 @@ from gs_addons.patching.smoke_test import build_script_flags, run_smoke_test
 
 # Checkout name: (training script, flags needed for a short run).
 FORKS = {
-    "taming": ("train.py", "--budget 2 --cams 3 --percent_dense 0.03 --ho_iteration 48"),
+    "taming": ("train.py", "--budget 2 --cams 3 --percent_dense 0.03"),
     "fastgs": ("train.py", ""),
     "dash": ("train_dash.py", "--resolution_mode freq --densify_mode freq"),
     "2dgs": ("train.py", ""),
