@@ -46,11 +46,6 @@ class BenchmarkScene(NamedTuple):
         return self  # the loaders take the device
 
 
-def load_full_size(directory, device):
-    scene = load_scene(directory, 1600).to(device)
-    return BenchmarkScene(scene.train_views, scene.test_views, scene.points, scene.colors, scene.extent, sh_degree=3)
-
-
 def load_indoor(directory, device):
     """Small images with every initial point, SH degree 3 and unscaled constants. It reproduces fog in a room."""
     scene = load_scene(directory, REDUCED_SIDE).to(device)
