@@ -42,6 +42,7 @@ class BlurDensifier(Hook):
         penalty: the weight of the penalty on blur where the ground-truth image has no detail.
         learning_rate: the learning rate of σ's logit, per iteration of a 100-iteration densification interval.
         update_every: the number of iterations between updates of σ; the learning rate is multiplied by it.
+            Sparse updates make σ noisy, so they select far more Gaussians unless the count is limited.
         reference_pixels: larger images are downscaled to this pixel count before σ is measured.
         detail_radius: the radius in pixels of the blur kernel that measures detail for the penalty.
     """
@@ -54,7 +55,7 @@ class BlurDensifier(Hook):
     gradient_share: float = 0.05
     penalty: float = 0.1
     learning_rate: float = 0.05
-    update_every: int = 16
+    update_every: int = 1
     reference_pixels: int = 1256 * 828
     detail_radius: int = DETAIL_RADIUS
 

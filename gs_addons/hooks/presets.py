@@ -57,7 +57,7 @@ PRESETS: Dict[str, HookSpecs] = {
     },
     # The published methods. They keep only the corrections without which a printed formula cannot work.
     "sharpgs": {
-        BlurDensifier: {"update_every": 1, "reference_pixels": _UNLIMITED},
+        BlurDensifier: {"reference_pixels": _UNLIMITED},
         SoftOpacityAttenuator: {"raise_opacity": True},
     },
     "denoising-gs": {
