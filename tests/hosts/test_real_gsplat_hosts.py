@@ -53,7 +53,7 @@ def load_saved_means(directory, rank=0, step=71):
 def test_example_trainer_runs_sharp_and_denoise(scene, tmp_path, flags):
     hooks = "--addons", "sharp+denoise", "--addons_set", "attenuation.every=20", "--max_gaussians", BUDGET
     summary = wait_for_output(start_example(scene, tmp_path, *flags, *hooks))
-    assert parse_counter(summary, "BlurDensifier", "favoured" if "mcmc" in flags else "picked")
+    assert parse_counter(summary, "BlurDensifier", "prioritized" if "mcmc" in flags else "selected")
     assert parse_counter(summary, "SoftOpacityAttenuator", "attenuations") == 1  # densification ends at step 36
     assert parse_counter(summary, "FisherPruner", "pruned") > 300
     assert parse_counter(summary, "MomentumSGLD", "steps") > 50

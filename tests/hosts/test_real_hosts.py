@@ -162,8 +162,8 @@ def test_sharp_trains_resumes_renders_and_shares_checkpoints_with_stock_trainer(
     last_run = "resumed" if can_resume else "uninterrupted"
     for summary in (uninterrupted, resumed):
         assert parse_counter(summary, "SoftOpacityAttenuator", "attenuations") == 2
-        assert parse_counter(summary, "BlurDensifier", "blur updates") == 24
-        assert parse_counter(summary, "BlurDensifier", "favoured" if host.name == "3dgs-mcmc" else "picked")
+        assert parse_counter(summary, "BlurDensifier", "blur updates") == 48
+        assert parse_counter(summary, "BlurDensifier", "prioritized" if host.name == "3dgs-mcmc" else "selected")
     assert "reinitialized" not in resumed
     assert max(host.read_gaussian_count("uninterrupted"), host.read_gaussian_count(last_run)) <= BUDGET
     assert list((host.temp_directory / "uninterrupted").glob("events.*")) or not importlib.util.find_spec("tensorboard")
@@ -206,15 +206,14 @@ def test_fast_applies_grid_splits(host):
 
 
 @pytest.mark.parametrize("host", ["vanilla-2023", "vanilla-2024"], indirect=True)
-def test_fast_sets_iteration_count_and_render_script_finds_model(host):
+def test_fast_skips_iterations_and_render_script_finds_model(host):
     flags = [flag for flag in host.build_flags("run") if flag not in SCHEDULE]
     summary = host.run_script("train.py", *flags, "--addons=fast", "--addons_set=schedule.length=0.01")
-    assert "after iteration 500" in summary and parse_counter(summary, "GridDensifier", "grid splits")
-    assert (
-        host.name == "vanilla-2024" or parse_counter(summary, "KernelFusion", "SSIM calls") == 500
-    )  # 2024 has fused-ssim
+    assert "after iteration 30,000" in summary and parse_counter(summary, "GridDensifier", "grid splits")
+    assert 450 < parse_counter(summary, "ShortSchedule", "steps") < 800
+    assert host.name == "vanilla-2024" or parse_counter(summary, "KernelFusion", "SSIM calls")  # 2024 has fused-ssim
     host.run_script("render.py", "-m", host.temp_directory / "run", "--skip_train")
-    assert list((host.temp_directory / "run" / "test" / "ours_500").glob("**/*.png"))
+    assert list((host.temp_directory / "run" / "test" / "ours_30000").glob("**/*.png"))
 
 
 @pytest.mark.parametrize("host", list(HOSTS)[:5], indirect=True)
@@ -253,7 +252,7 @@ def test_presets_work_with_sparse_adam_exposure_masks_and_antialiasing(host):
     summary = host.train_patched(
         "run", "--addons", "sharp+denoise", *sparse, "--train_test_exp", "--a", "--random_background"
     )
-    assert parse_counter(summary, "BlurDensifier", "picked")
+    assert parse_counter(summary, "BlurDensifier", "selected")
     assert parse_counter(summary, "FisherPruner", "pruned")
 
 
