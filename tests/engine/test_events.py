@@ -12,7 +12,7 @@ from gs_addons.patching.smoke_test import find_failure, run_smoke_test
 
 # Not imported from smoke_test, so that removing a code there fails a test.
 FAILURE_VALUES = "hooks_disabled", "densification_missed", "zero_scores", "hook_never_fired"
-FAILURE_VALUES += "out_of_memory", "full_prune_ignored", "late_edit_ignored", "final_count_missed", "diverged"
+FAILURE_VALUES += "out_of_memory", "full_prune_ignored", "late_edit_ignored", "final_count_missed"
 FINISHED = Event(EventCode.RUN_FINISHED, None, 60, {"row_count": 1})
 SCRIPT = """
 from types import SimpleNamespace

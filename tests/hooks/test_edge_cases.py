@@ -149,7 +149,7 @@ def test_five_thousand_views_are_loaded_lazily(monkeypatch, addons, min_load_cou
         return view
 
     train_and_validate(harness, addons, views=LazyViews(5000, load_view))
-    assert min_load_count < len(live_counts) < 1000 and max(live_counts) <= 2
+    assert min_load_count < len(live_counts) < 2000 and max(live_counts) <= 2  # a grid split loads every eighth
 
 
 @parametrize_presets

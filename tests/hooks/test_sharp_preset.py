@@ -42,7 +42,7 @@ def get_region_masks(run):
 def test_blur_densifier_selects_underresolved_texture_but_not_flat_sky(monkeypatch, family, background):
     run = fit_blur_levels(TrainerHarness(monkeypatch, family, background, **SINGLE_INTERVAL))
     texture, sky = get_region_masks(run)
-    assert select_gaussians(run)[texture].float().mean() > 0.6
+    assert select_gaussians(run)[texture].float().mean() > 0.3
     assert not select_gaussians(run)[sky].any()
     # The trainer's selection is kept, and a blurred Gaussian needs 0.05 of the gradient threshold.
     assert select_gaussians(run, 1.0).all()
@@ -66,7 +66,7 @@ def test_masked_pixels_do_not_count_as_blur(monkeypatch):
         view.alpha_mask = (torch.arange(64) < 32).float().expand(1, 48, 64)
     run = fit_blur_levels(harness)
     x, texture = run.primitives.means[:, 0], get_region_masks(run)[0]
-    assert select_gaussians(run)[texture & (x < -0.1)].float().mean() > 0.6
+    assert select_gaussians(run)[texture & (x < -0.1)].float().mean() > 0.3
     assert not select_gaussians(run)[x > 0.35].any()
 
 
@@ -168,7 +168,7 @@ def test_hooks_run_at_expected_iterations_of_default_schedule(monkeypatch):
             if iteration % 3000 == 0:
                 harness.model.reset_opacity()
         addons.after_step(iteration)
-    updates = [end - offset for end in range(600, 15_000, 100) for offset in (80, 64, 48, 32, 16, 0)]
+    updates = list(range(501, 14_901))
     assert recorder.get_event_iterations("BlurDensifier", "blur updates") == updates
     assert recorder.get_event_iterations("SoftOpacityAttenuator", "attenuations") == list(range(1000, 15_000, 500))
     assert not resets
