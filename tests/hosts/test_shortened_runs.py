@@ -57,8 +57,8 @@ def test_every_iteration_that_the_loop_tests_for_is_selected(condition, expected
 @settings(max_examples=15)
 @given(st.integers(3000, 29_999), st.integers(2, 160))
 def test_selection_is_increasing_and_covers_every_view_index(step_count, view_count):
-    indices = set()
-    selected = select_all(step_count, lambda iteration: indices.add(range(view_count)[iteration % view_count]))
+    indices, views = set(), list(range(view_count))
+    selected = select_all(step_count, lambda iteration: indices.add(views[iteration % view_count]))
     assert selected == sorted(set(selected)) and selected[0] == 1 and selected[-2:] == [29_999, 30_000]
     assert len(indices) == view_count and step_count <= len(selected) <= 1.01 * step_count
 
