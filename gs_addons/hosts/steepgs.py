@@ -26,6 +26,7 @@ class SteepHost(InriaHost):
         super().install(runner)
         wrapper = functools.partial(self._skip_unplanned_call, self._intercept_densify)
         wrap_method(self.model, "densify_and_split_steepest", wrapper)
+        self._may_bypass_selection = False  # that method takes the selection too
 
     def _read_candidates(self, arguments: List[Any]) -> Candidates:
         if isinstance(arguments[0], Tensor):

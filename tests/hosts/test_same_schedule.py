@@ -44,8 +44,7 @@ def test_patched_script_keeps_its_options_and_follows_the_plan(monkeypatch, capl
     _, runner = run_trainer(monkeypatch, family, *flags, extra_hooks=[recorder])
     history = runner.build_record()["count_history"]
     growth_iterations = {after[0] for before, after in zip(history, history[1:]) if after[1] > before[1]}
-    assert recorder.iterations == EXPECTED and set() < growth_iterations <= set(EXPECTED)
-    assert EXPECTED[0] in growth_iterations or family == "steepgs"  # a custom densification's own peak is a limit
+    assert recorder.iterations == EXPECTED and {EXPECTED[0]} < growth_iterations <= set(EXPECTED)
     assert OPTIONS.items() <= vars(runner._host.opt).items()
     assert "GridDensifier replaces the trainer's densification, and densifies 5 times" in caplog.text
 
