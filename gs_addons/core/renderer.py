@@ -115,6 +115,11 @@ class Renderer:
     def is_single_view(self) -> bool:
         return isinstance(self.views, UnrenderableViews)
 
+    @property
+    def source_views(self) -> Sequence[Any]:
+        """The training views, even if only the current one can be rendered."""
+        return self.views.source_views if isinstance(self.views, UnrenderableViews) else self.views
+
     def refresh_views(self, current: Any) -> None:
         """Reload the views if `current` is not among them. Coarse-to-fine trainers replace their views."""
         is_list = isinstance(self.views, list)
@@ -123,18 +128,16 @@ class Renderer:
 
     def count_pixels(self) -> int:
         """The total pixel count of the training views, or 0 if unknown. A lazy dataset is sampled."""
-        views = getattr(self.views, "source_views", self.views)
         counts = []
-        for view in _sample_views(views):
+        for view in _sample_views(self.source_views):
             count = getattr(view, "image_width", 0) * getattr(view, "image_height", 0)
             counts.append(count or (self.render(view)[0].numel() if self.can_score else 0))
-        return len(views) * sum(counts) // max(1, len(counts))
+        return len(self.source_views) * sum(counts) // max(1, len(counts))
 
     def get_camera_centers(self) -> Tensor:
         """Return the positions [V,3] of the views that have a `camera_center`. A lazy dataset is sampled, once."""
         if self._camera_centers is None:
-            views = getattr(self.views, "source_views", self.views)
-            centers = [getattr(view, "camera_center", None) for view in _sample_views(views)]
+            centers = [getattr(view, "camera_center", None) for view in _sample_views(self.source_views)]
             rows = [center.detach().to(self.device).reshape(1, 3) for center in centers if isinstance(center, Tensor)]
             self._camera_centers = torch.cat([torch.zeros(0, 3, device=self.device), *rows]).float()
         return self._camera_centers

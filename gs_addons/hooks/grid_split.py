@@ -60,14 +60,13 @@ def _select_view_indices(run: Run) -> List[int]:
     """A random sample. In a large dataset it can miss whole regions, so the cameras farthest from it are added."""
     views, size = run.renderer.views, max(_MIN_VIEW_COUNT, round(_VIEWS_PER_STEP * run.schedule.step_count))
     indices: List[int] = torch.randperm(len(views), generator=run.generator, device="cpu")[:size].tolist()
-    added_count, centers = len(views) // _MAX_VIEW_STRIDE, run.renderer.get_camera_centers()
     if len(views) <= _LARGE_VIEW_COUNT:
         return indices
+    centers = run.renderer.get_camera_centers().cpu()
     if len(centers) < len(views):  # a lazy dataset, which is in capture order
         return sorted({*indices, *range(0, len(views), _MAX_VIEW_STRIDE)})
-    centers = centers.cpu()
     distances = torch.stack([(centers - centers[index]).norm(dim=1) for index in indices]).amin(0)
-    for _ in range(added_count):
+    for _ in range(len(views) // _MAX_VIEW_STRIDE):
         if not distances.any():  # all remaining views share a position with a sampled one
             break
         indices.append(int(distances.argmax()))

@@ -15,7 +15,7 @@ from ..core import Hook, Renderer
 from ..core.composition import sort_and_validate_hooks
 from ..core.count_policy import validate_count_limits
 from ..core.planning import get_sh_interval, get_step_count, plan_schedule
-from ..core.training_state import TrainingState
+from ..core.training_state import TrainingState, get_hook_name
 from ..engine.checkpoint_flags import serialize_flags
 from ..engine.hook_dispatcher import HookDispatcher
 from ..engine.iteration_controller import IterationController
@@ -76,7 +76,7 @@ class Runner:
             host.install(self._controller)
             host.adopt_optimizer_state()
             if host.has_own_densification and self._controller.densification.is_replaced:
-                name, count = type(dispatcher.get_hooks("plan_densification")[0]).__name__, len(schedule.densifications)
+                name, count = get_hook_name(*dispatcher.get_hooks("plan_densification")), len(schedule.densifications)
                 logger.info("%s replaces the trainer's densification, and densifies %d times", name, count)
         else:
             self._controller.discard_hook_state()
@@ -104,8 +104,8 @@ class Runner:
     @property
     def step_count(self) -> int:
         """How many of the trainer's iterations the hooks request."""
-        views = getattr(self.run.renderer.views, "source_views", self.run.renderer.views)
-        return get_step_count(self.hooks, self.run.schedule.iterations, len(views) + len(self._test_views or ()))
+        view_count = len(self.run.renderer.source_views) + len(self._test_views or ())
+        return get_step_count(self.hooks, self.run.schedule.iterations, view_count)
 
     def create_selector(self, named_iterations: Iterable[int] = ()) -> IterationSelector:
         message = "training for about %s steps, which skip through the trainer's %s iterations"
