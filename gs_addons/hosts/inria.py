@@ -136,6 +136,9 @@ class InriaHost(Host):
         scores = next((argument for argument in arguments if isinstance(argument, Tensor)), None)
         if not self._accepts_selection or scores is None or scores.dtype == torch.bool:
             return densify(*args, **kwargs)
+        if runner.densification.is_skipped:  # the trainer uses this method's result, so it runs without a selection
+            self._inject_selection(arguments, torch.zeros(self.count, 1, device=self.device))
+            return densify(*arguments, **call.kwargs)
         # Clone and split share one selection, unless a fork passes them different scores.
         is_first, self._may_bypass_selection = not runner.run.densified, False
         if is_first or not self._matches_previous_scores(scores):

@@ -1,7 +1,6 @@
 """The adapter for SteepGS, which splits the rows that pass up to three tests. With `adc` it is vanilla 3DGS."""
 
-import functools
-from typing import Any, List
+from typing import Any, List, Optional
 
 import torch
 from torch import Tensor
@@ -24,9 +23,15 @@ class SteepHost(InriaHost):
 
     def install(self, runner: IterationController) -> None:
         super().install(runner)
-        wrapper = functools.partial(self._skip_unplanned_call, self._intercept_densify)
-        wrap_method(self.model, "densify_and_split_steepest", wrapper)
+        wrap_method(self.model, "densify_and_split_steepest", self._intercept_densify)
         self._may_bypass_selection = False  # that method takes the selection too
+
+    def _densify_without_trainer(self, max_count: Optional[int] = None) -> None:
+        """SteepGS divides its further sums by `denom`, so they are reset with it."""
+        super()._densify_without_trainer(max_count)
+        for name, values in vars(self.model).items():
+            if name.endswith("_accum") and isinstance(values, Tensor):
+                values.zero_()
 
     def _read_candidates(self, arguments: List[Any]) -> Candidates:
         if isinstance(arguments[0], Tensor):

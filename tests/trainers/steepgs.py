@@ -11,10 +11,11 @@ class Model(toy.Model):
         # Gaussians with x < 0 simulate those at a saddle point.
         matrices = self._xyz[:, :1, None] * torch.eye(3, device=toy.DEVICE)
         screen_grads, position_grads = self.compute_mean(self.xyz_gradient_accum), self._xyz * 1e-4
-        self.densify_and_split_steepest(
+        result = self.densify_and_split_steepest(
             self.options, screen_grads, position_grads, matrices, max_grad, 1e-4, -1e-6, extent
         )
         self.prune_points(self._opacity[:, 0].sigmoid() < min_opacity)
+        return result["selected_count"]
 
     def densify_and_split_steepest(
         self,
@@ -36,6 +37,7 @@ class Model(toy.Model):
         selected = torch.stack(conditions).all(0)
         self.clone_rows(selected, extent)
         self.split_rows(self.exceeds_threshold(selected[:, None], 1), extent)
+        return {"selected_count": int(selected.sum())}
 
 
 def render(camera, model, background):
